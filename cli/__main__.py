@@ -1,0 +1,3 @@
+from fedsieve.cli.main import main
+
+main()

@@ -1,0 +1,42 @@
+"""The terminal: one console for log lines and the progress bar, so that neither garbles the other."""
+
+import logging
+import time
+
+from rich.console import Console
+
+# Names and messages from clients must stay text.
+console = Console(markup=False, highlight=False, emoji=False)
+
+_QUIET_SECONDS = 30
+_MAX_REMEMBERED = 10_000
+
+
+class _Handler(logging.Handler):
+    """Prints a repeated warning once in a while. rounds.jsonl has every instance."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._printed: dict[str, float] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        if warning:
+            now, text = time.monotonic(), record.getMessage()
+            if now < self._printed.get(text, -_QUIET_SECONDS) + _QUIET_SECONDS:
+                return
+            if len(self._printed) > _MAX_REMEMBERED:
+                self._printed.clear()
+            self._printed[text] = now
+        console.print(self.format(record), style="yellow" if warning else None, soft_wrap=True)
+
+
+def show_logs(*, prefix: str = "", level: int = logging.INFO) -> None:
+    handler = _Handler()
+    handler.setFormatter(logging.Formatter(f"{prefix}%(message)s", datefmt="%Y-%m-%d %H:%M:%S"))
+    logger = logging.getLogger("fedsieve")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(level)
+
+
+TIMESTAMP = "%(asctime)s "

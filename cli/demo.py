@@ -1,0 +1,50 @@
+"""The demo's data and settings. The demo itself is `run`."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedsieve.cli.console import console
+from fedsieve.common.seeds import generator
+from fedsieve.common.settings import RunSettings
+
+_MISLABELLED = 0.1
+_TEST, _SHADOW = 250, 1000
+_SETTINGS = {
+    "clients": 7,
+    "attack": "sign-flip",
+    "rounds": 600,
+    "budget": 0.3,
+    "rule": {"anchor_size": 50},
+    "audit": {"threshold": 0.1, "sealed": 0.85, "withdraw": 0.1},
+}
+
+
+def demo_settings(folder: Path, seed: int | None) -> RunSettings:
+    """Write the digits to `folder`, and give the settings that train on them."""
+    from sklearn.datasets import load_digits
+
+    digits, rng = load_digits(), generator(seed or 0, "demo")
+    order = rng.permutation(len(digits.target))
+    x, y = digits.images[order], digits.target[order]
+    parts = {
+        "test": (0, _TEST),
+        "shadow": (_TEST, _TEST + _SHADOW),
+        "data": (_TEST + _SHADOW, len(y)),
+    }
+    for name, (start, end) in parts.items():
+        if name != "test":
+            wrong = rng.choice(
+                range(start, end), round(_MISLABELLED * (end - start)), replace=False
+            )
+            y[wrong] = (y[wrong] + rng.integers(1, 10, len(wrong))) % 10
+        np.savez(folder / f"{name}.npz", x=x[start:end], y=y[start:end])
+    paths = {name: folder / f"{name}.npz" for name in parts}
+    settings = RunSettings.model_validate(_SETTINGS | paths | {"seed": seed or 0})
+    console.print(
+        f"Demo: scikit-learn's handwritten digits. client-{settings.clients} attacks, by flipping and "
+        f"scaling its gradient. Clean digits barely leak, so {_MISLABELLED:.0%} of the client and "
+        "shadow samples are mislabelled on purpose: models memorise odd records. So small a shadow "
+        f"set cannot prove the default threshold, so the demo sets {settings.audit.threshold:g}.\n"
+    )
+    return settings

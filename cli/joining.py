@@ -1,0 +1,38 @@
+"""Runs the ClientApp against a server, for `client` and for `run`."""
+
+import logging
+from pathlib import Path
+
+from fedsieve.cli.console import TIMESTAMP, show_logs
+from fedsieve.client import client_app, connect
+from fedsieve.common.data import read_dataset
+from fedsieve.common.settings import ClientSettings
+from fedsieve.lab.attacks import attack_mod
+
+log = logging.getLogger(__name__)
+
+
+def run_client(
+    settings: ClientSettings,
+    address: str,
+    certificates: Path,
+    *,
+    attack: str | None,
+    give_up_after: float,
+) -> None:
+    show_logs(prefix=TIMESTAMP)
+    # A bad file should be reported now, not when the server comes up.
+    read_dataset(settings.data, label=settings.label, ignore=settings.ignore)
+    take_part(settings, address, certificates, attack, give_up_after)
+    log.info("The run is over")
+
+
+def take_part(
+    settings: ClientSettings,
+    address: str,
+    certificates: Path,
+    attack: str | None,
+    give_up_after: float,
+) -> None:
+    app = client_app(settings, mods=[attack_mod(attack)] if attack else [])
+    connect(app, address, certificates, give_up_after=give_up_after)

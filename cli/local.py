@@ -1,0 +1,91 @@
+"""The `run` command: a server here, and a process for each client."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from fedsieve.cli.console import show_logs
+from fedsieve.cli.launcher import LocalClient, Plan
+from fedsieve.common.settings import ClientSettings, RunSettings
+
+if TYPE_CHECKING:
+    from fedsieve.server import GrpcGrid
+
+
+def run_locally(settings: RunSettings, out: Path, *, resume: bool) -> int:
+    show_logs()
+    with TemporaryDirectory(prefix="fedsieve-") as name, _launcher(Path(name)) as launcher:
+        # The launcher imports torch on another core meanwhile.
+        import torch
+
+        from fedsieve.cli.provision import write_parties
+        from fedsieve.cli.serving import serve
+        from fedsieve.lab.attacks import attack_mod
+        from fedsieve.lab.partition import share_out
+        from fedsieve.server.store import RunStore, check_unused
+
+        check_unused(out, resume=resume)
+        if settings.attack:
+            attack_mod(settings.attack)  # a bad name should fail here, not in a client
+        threads = max(1, torch.get_num_threads() // settings.clients)
+        torch.set_num_threads(threads)
+        folder, parties = Path(name), share_out(settings)
+        write_parties(folder, parties, hosts=[])
+        clients = [
+            LocalClient(
+                certificates=folder / client,
+                attack=settings.attack if client in parties.attackers else None,
+                settings=ClientSettings(
+                    data=folder / client / "data.npz",
+                    state=out / "clients" / client,
+                    model=settings.model,
+                    budget=settings.budget,
+                ),
+            )
+            for client in parties.clients
+        ]
+
+        def start_clients(grid: "GrpcGrid") -> None:
+            def watch() -> None:
+                if launcher.wait():
+                    grid.abort("a client process failed: its message is above")
+
+            if not store.finished():
+                plan = Plan(address=f"127.0.0.1:{grid.port}", threads=threads, clients=clients)
+                assert launcher.stdin
+                print(plan.model_dump_json(), file=launcher.stdin, flush=True)
+                threading.Thread(target=watch, daemon=True).start()
+
+        with RunStore(out, parties.settings, parties.fingerprints, resume=resume) as store:
+            return serve(
+                parties.settings,
+                parties.holdings,
+                store,
+                "127.0.0.1:0",
+                folder / "server",
+                start_clients,
+            )
+
+
+@contextlib.contextmanager
+def _launcher(folder: Path) -> Iterator[subprocess.Popen[str]]:
+    """In a session of its own, so that Ctrl-C reaches only this process, which then ends it."""
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", "fedsieve.cli.launcher", str(folder)],
+        stdin=subprocess.PIPE,
+        encoding="utf-8",
+        start_new_session=True,
+    )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()

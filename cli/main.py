@@ -1,0 +1,198 @@
+"""The commands and their flags."""
+
+import signal
+import sys
+from datetime import datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from fedsieve.cli import certs
+
+app = typer.Typer(
+    help="Federated learning that survives malicious clients and audits membership leakage.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(certs.app, name="certs")
+
+Config = Annotated[Path | None, Option(help="A TOML file of settings. Flags override it.")]
+Data = Annotated[Path | None, Option(help="Training data: .npz, .csv, .tsv or IDX images.")]
+Label = Annotated[str | None, Option(help="A table's label column, by name or number.")]
+Shadow = Annotated[Path | None, Option(help="Data for the audit, shareable with every client.")]
+Test = Annotated[Path | None, Option(help="Data for measuring accuracy.")]
+Model = Annotated[str | None, Option(help="mlp (default), cnn, linear or module:function.")]
+Clients = Annotated[int | None, Option(help="How many clients take part (default 5).")]
+MaxFaulty = Annotated[int | None, Option(help="How many may be hostile (default: a fifth).")]
+Rounds = Annotated[int | None, Option(help="Rounds in each cycle (default 1000).")]
+Seed = Annotated[int | None, Option(help="The seed of every random choice (default 0).")]
+NoAudit = Annotated[bool, Option("--no-audit", help="Train once, and release without an audit.")]
+Resume = Annotated[bool, Option("--resume", help="Go on from the last checkpoint in --out.")]
+Out = Annotated[Path, Option(help="The folder for the results. It is never overwritten.")]
+Attack = Annotated[
+    str | None, Option(help="For experiments: sign-flip, noise, nan or module:object.")
+]
+Certs = Annotated[Path, Option(help="This party's bundle, from `fedsieve certs`.")]
+RunFolder = Annotated[Path, Argument(metavar="DIR", help="A finished run's folder.")]
+
+
+def _settings_flags(context: typer.Context, *others: str) -> dict[str, Any]:
+    """The command's flags under their settings' names, without the `others` that are not settings."""
+    flags = {k: v for k, v in context.params.items() if k not in ("config", *others)}
+    if flags.pop("no_audit", False):
+        flags["audit.enabled"] = False
+    if "listen" in flags:
+        flags["network.listen"] = flags.pop("listen")
+    return flags
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, Option(help="Default: a new folder under runs/.")] = None,
+    seed: Seed = None,
+    resume: Resume = False,
+) -> None:
+    """Train on handwritten digits with one attacker, then audit and retrain."""
+    from fedsieve.cli.demo import demo_settings
+    from fedsieve.cli.local import run_locally
+
+    out = out or Path("runs", f"demo-{datetime.now():%Y%m%d-%H%M%S}")
+    with TemporaryDirectory(prefix="fedsieve-") as folder:
+        raise typer.Exit(run_locally(demo_settings(Path(folder), seed), out, resume=resume))
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    out: Out,
+    data: Data = None,
+    label: Label = None,
+    shadow: Shadow = None,
+    test: Test = None,
+    model: Model = None,
+    clients: Clients = None,
+    max_faulty: MaxFaulty = None,
+    rounds: Rounds = None,
+    seed: Seed = None,
+    attack: Attack = None,
+    attackers: Annotated[int | None, Option(help="How many clients attack (default 1).")] = None,
+    no_audit: NoAudit = False,
+    resume: Resume = False,
+    config: Config = None,
+) -> None:
+    """Split data among client processes on this machine; train, audit and retrain."""
+    from fedsieve.cli.local import run_locally
+    from fedsieve.common.settings import RunSettings, load_settings
+
+    settings = load_settings(RunSettings, config, _settings_flags(context, "out", "resume"))
+    raise typer.Exit(run_locally(settings, out, resume=resume))
+
+
+@app.command()
+def server(
+    context: typer.Context,
+    out: Out,
+    certs: Certs,
+    shadow: Shadow = None,
+    test: Test = None,
+    label: Label = None,
+    listen: Annotated[str | None, Option(help="HOST:PORT (default 127.0.0.1:9440).")] = None,
+    model: Model = None,
+    clients: Clients = None,
+    max_faulty: MaxFaulty = None,
+    rounds: Rounds = None,
+    seed: Seed = None,
+    no_audit: NoAudit = False,
+    resume: Resume = False,
+    config: Config = None,
+) -> None:
+    """Serve one run to clients on other machines."""
+    from fedsieve.cli.handshakes import explained_handshakes
+    from fedsieve.common.settings import ServerSettings, load_settings
+
+    flags = _settings_flags(context, "out", "resume", "certs")
+    settings = load_settings(ServerSettings, config, flags)
+    with explained_handshakes():
+        from fedsieve.cli.serving import run_server
+
+        raise typer.Exit(run_server(settings, out, certs, resume=resume))
+
+
+@app.command()
+def client(
+    context: typer.Context,
+    server: Annotated[str, Option(help="The server's HOST:PORT.")],
+    certs: Certs,
+    data: Data = None,
+    state: Annotated[Path | None, Option(help="A folder for this client's ledger.")] = None,
+    label: Label = None,
+    model: Model = None,
+    budget: Annotated[float | None, Option(help="The most it will withdraw (default 0.2).")] = None,
+    give_up_after: Annotated[float, Option(help="Seconds to retry a lost server.")] = 86_400,
+    attack: Attack = None,
+    config: Config = None,
+) -> None:
+    """Take part in a run with this machine's data."""
+    from fedsieve.common.settings import ClientSettings, load_settings
+
+    flags = _settings_flags(context, "server", "certs", "give_up_after", "attack")
+    settings = load_settings(ClientSettings, config, flags)
+    from fedsieve.cli.joining import run_client
+
+    run_client(settings, server, certs, attack=attack, give_up_after=give_up_after)
+
+
+@app.command()
+def provision(
+    out: Annotated[Path, Option(help="Gets a folder for the server and for each client.")],
+    host: certs.Hosts = None,
+    data: Annotated[Path | None, Option(help="Data to share out (default: the demo's).")] = None,
+    label: Label = None,
+    config: Config = None,
+) -> None:
+    """Make certificates, data and settings for a trial deployment, such as docker compose's."""
+    from fedsieve.cli.provision import provision
+
+    provision(out, host or [], config, {"data": data, "label": label})
+
+
+@app.command()
+def predict(
+    folder: RunFolder,
+    data: Annotated[Path, Option(help="Samples to classify. They need no labels.")],
+    out: Annotated[Path, Option(help="The CSV file to write.")],
+    model: Annotated[str | None, Option(help="module:function, if the run had its own.")] = None,
+) -> None:
+    """Write each sample's predicted class and class probabilities."""
+    from fedsieve.cli.predict import predict
+
+    predict(folder, data, out, model)
+
+
+@app.command()
+def report(folder: RunFolder) -> None:
+    """Write a run's report.html again, and print its summary."""
+    from fedsieve.cli.summary import close_run
+
+    close_run(folder)
+
+
+def main() -> None:
+    from fedsieve.common.errors import InputError, RunError
+
+    def stop(number: int, frame: object) -> None:
+        print("\nStopped. A run goes on from its last checkpoint with --resume.", file=sys.stderr)
+        sys.exit(128 + number)
+
+    signal.signal(signal.SIGINT, stop)
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        app(prog_name="fedsieve")
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,74 @@
+"""Runs the ServerApp on the gRPC Grid, for `server` and for `run`."""
+
+import logging
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from flwr.app import Context, RecordDict
+from flwr.common.constant import SUPERLINK_NODE_ID
+
+from fedsieve.cli.console import TIMESTAMP, show_logs
+from fedsieve.cli.progress import live_progress
+from fedsieve.cli.summary import close_run
+from fedsieve.common.settings import ServerSettings
+from fedsieve.common.wire.certificates import Bundle
+from fedsieve.server import GrpcGrid, server_app
+from fedsieve.server.federation import Federation
+from fedsieve.server.holdings import Holdings
+from fedsieve.server.store import RunStore
+
+log = logging.getLogger(__name__)
+
+_FAREWELL_SECONDS = 15
+
+
+def run_server(settings: ServerSettings, out: Path, certificates: Path, *, resume: bool) -> int:
+    show_logs(prefix=TIMESTAMP)
+    Bundle.read(certificates)  # before the folder is claimed
+    holdings = Holdings.read(settings)
+    with RunStore(out, settings, holdings.fingerprints(), resume=resume) as store:
+
+        def on_listening(grid: GrpcGrid) -> None:
+            log.info("Listening on %s:%d", settings.network.listen.rpartition(":")[0], grid.port)
+            # The clients of a finished run may never have heard so.
+            until = time.monotonic() + (_FAREWELL_SECONDS if store.finished() else 0)
+            while time.monotonic() < until and len(grid.names()) < settings.clients:
+                time.sleep(0.1)
+
+        return serve(settings, holdings, store, settings.network.listen, certificates, on_listening)
+
+
+def serve(
+    settings: ServerSettings,
+    holdings: Holdings,
+    store: RunStore,
+    address: str,
+    certificates: Path,
+    on_listening: Callable[[GrpcGrid], None],
+) -> int:
+    """Conduct the run to its end, and give the exit status."""
+    _describe(settings, holdings)
+    federation = Federation(settings, holdings, store)
+    with GrpcGrid(address, certificates, max_reply_bytes=federation.max_reply_bytes) as grid:
+        on_listening(grid)
+        with live_progress(settings.rounds) as federation.on_event:
+            context = Context(grid.run.run_id, SUPERLINK_NODE_ID, {}, RecordDict(), {})
+            server_app(federation)(grid, context)
+        status = close_run(store.folder)
+        # Clients are about to exit, and a supervisor that then stops us must not hide the verdict.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    return status
+
+
+def _describe(settings: ServerSettings, holdings: Holdings) -> None:
+    shadow = holdings.shadow
+    log.info(
+        "%d clients, of which %d may be hostile. The server holds %d shadow (%d sealed), %d anchor "
+        "and %d test samples.",
+        *(settings.clients, settings.faulty, len(shadow.samples), shadow.sealed.sum()),
+        *(len(holdings.anchor), len(holdings.test)),
+    )
+    if not settings.faulty:
+        log.warning("With f = 0, no hostile client can be outvoted. That takes at least 3 clients.")

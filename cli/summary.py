@@ -1,0 +1,47 @@
+"""The closing summary."""
+
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+
+from fedsieve.cli import wording
+from fedsieve.cli.console import console
+from fedsieve.cli.report import write_report
+from fedsieve.server.store import read_summary
+
+NOT_RELEASED = 3
+_MAX_CLIENT_ROWS = 12
+
+
+def close_run(folder: Path) -> int:
+    """Write the report, print the summary, and give the exit status."""
+    summary = read_summary(folder)
+    write_report(folder, summary)
+    heads, rows = wording.client_table(summary)
+    _print_table((heads, rows[:_MAX_CLIENT_ROWS]), wording.CLIENT_NOTE)
+    if len(rows) > _MAX_CLIENT_ROWS:
+        console.print(f"The report lists {len(rows) - _MAX_CLIENT_ROWS} more clients.")
+    if summary.audits:
+        _print_table(wording.audit_table(summary), wording.AUDIT_NOTE)
+        console.print(wording.withdrawal_line(summary))
+    headline, *details = wording.verdict_lines(summary)
+    colour = "green" if summary.released else "red"
+    console.print(f"\nVerdict: {summary.verdict}. {headline}", style=f"bold {colour}")
+    for line in details:
+        console.print(line)
+    console.print(f"\nTest accuracy  {summary.accuracy:.1%}")
+    console.print(f"Model          {folder / summary.model_file}", soft_wrap=True)
+    console.print(f"Report         {folder / 'report.html'}", soft_wrap=True)
+    return 0 if summary.released else NOT_RELEASED
+
+
+def _print_table(content: wording.Table, note: str) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, head in enumerate(content[0]):
+        table.add_column(head, justify="right" if index else "left")
+    for row in content[1]:
+        table.add_row(*row)
+    console.print()
+    console.print(table)
+    console.print(note, style="dim")

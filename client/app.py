@@ -1,0 +1,145 @@
+"""The Flower ClientApp."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import Mod
+
+from fedsieve.client.momentum import restore_momentum, save_momentum
+from fedsieve.client.participant import Mismatch, Participant
+from fedsieve.client.training import reply_with_gradient
+from fedsieve.common.errors import InputError, printable
+from fedsieve.common.files import encode_stored, read_stored, write_atomically
+from fedsieve.common.learner import Work
+from fedsieve.common.messages import (
+    MISMATCH,
+    NOT_READY,
+    VERSION,
+    Checkpoint,
+    Offer,
+    Revision,
+    Versioned,
+    arrays_of,
+    note_of,
+    pack,
+)
+from fedsieve.common.settings import ClientSettings, load_settings
+from fedsieve.common.wire.nodes import failure
+
+log = logging.getLogger(__name__)
+
+_OFFER = "offer.safetensors"
+
+
+def settings_from_node_config(context: Context) -> ClientSettings:
+    """`config` names a TOML file, and the node config's other keys override it."""
+    values = {k: v for k, v in context.node_config.items() if k not in ("name", "config")}
+    config = context.node_config.get("config")
+    return load_settings(ClientSettings, Path(str(config)) if config else None, values)
+
+
+def client_app(
+    settings: ClientSettings | Callable[[Context], ClientSettings] = settings_from_node_config,
+    *,
+    mods: Sequence[Mod] = (),
+) -> ClientApp:
+    """The app that joins a run, trains and revises. `mods` wrap its train handler.
+
+    All that it must remember is in the `Context` or the state folder, since a SuperNode starts a
+    new process for every message.
+    """
+    site = _Site(settings if callable(settings) else lambda _: settings)
+    app = ClientApp(mods=[_keep_errors_private])
+    app.query("join")(partial(_join, site))
+    app.query("revise")(partial(_revise, site))
+    app.query("checkpoint")(partial(_checkpoint, site))
+    app.train(mods=list(mods))(partial(_train, site))
+    return app
+
+
+class _NotReady(Exception):
+    """The server must bring this client up to date first."""
+
+
+class _Site:
+    """Finds a node's participant: in memory while the process lives, or else on disk."""
+
+    def __init__(self, settings_for: Callable[[Context], ClientSettings]) -> None:
+        self._settings_for = settings_for
+        self._loaded: dict[int, Participant] = {}
+
+    def join(self, offer: Offer, context: Context) -> Participant:
+        participant = self._loaded.get(context.node_id)
+        if participant is None or participant.offer != offer:
+            participant = self._load(offer, context)
+            write_atomically(participant.folder / _OFFER, encode_stored(offer, {}))
+            log.info("Joined run %s with %d samples", offer.run, len(participant.ledger.own))
+        return participant
+
+    def find(self, run: str, context: Context) -> Participant:
+        participant = self._loaded.get(context.node_id)
+        if participant and participant.offer.run == run:
+            return participant
+        path = self._settings_for(context).state / run / _OFFER
+        if not path.exists():
+            raise _NotReady("it has not joined")
+        return self._load(read_stored(path, Offer)[0], context)
+
+    def _load(self, offer: Offer, context: Context) -> Participant:
+        settings, name = self._settings_for(context), context.node_config.get("name")
+        self._loaded[context.node_id] = Participant(
+            str(name or context.node_id), settings, offer, settings.state / offer.run
+        )
+        return self._loaded[context.node_id]
+
+
+def _join(site: _Site, message: Message, context: Context) -> Message:
+    if (theirs := note_of(message, Versioned).version) != VERSION:
+        raise Mismatch(
+            f"the version differs: the server runs {printable(theirs)}, the client {VERSION}"
+        )
+    participant = site.join(note_of(message, Offer), context)
+    return Message(pack(participant.ledger.standing()), reply_to=message)
+
+
+def _revise(site: _Site, message: Message, context: Context) -> Message:
+    revision = note_of(message, Revision)
+    participant = site.find(revision.run, context)
+    participant.revise(revision, {k: a.copy() for k, a in arrays_of(message.content).items()})
+    return Message(pack(participant.ledger.standing()), reply_to=message)
+
+
+def _checkpoint(site: _Site, message: Message, context: Context) -> Message:
+    save_momentum(site.find(note_of(message, Checkpoint).run, context).folder, context)
+    return Message(pack(), reply_to=message)
+
+
+def _train(site: _Site, message: Message, context: Context) -> Message:
+    work = note_of(message, Work)
+    participant = site.find(work.run, context)
+    if participant.ledger.revisions <= work.cycle:
+        raise _NotReady("it has a revision to apply first")
+    restore_momentum(participant.folder, context, work)
+    return reply_with_gradient(participant.learner, message, context)
+
+
+def _keep_errors_private(
+    message: Message, context: Context, handle: Callable[[Message, Context], Message]
+) -> Message:
+    """Flower's runtime would send an exception's whole text to the server."""
+    try:
+        return handle(message, context)
+    except _NotReady as error:
+        return Message(Error(NOT_READY, str(error)), reply_to=message)
+    except InputError as error:
+        log.error("Cannot take part: %s", error)
+        public = (
+            error.public if isinstance(error, Mismatch) else "its settings or state are unusable"
+        )
+        return Message(Error(MISMATCH, public), reply_to=message)
+    except Exception as error:
+        return failure(message, error)

@@ -1,0 +1,100 @@
+"""One client's part in one run."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from fedsieve.client.ledger import Ledger
+from fedsieve.client.withdrawal import choose_withdrawals
+from fedsieve.common.data import Samples, read_dataset
+from fedsieve.common.errors import InputError, printable
+from fedsieve.common.files import Arrays, under
+from fedsieve.common.learner import Learner
+from fedsieve.common.messages import Offer, Revision
+from fedsieve.common.scores import SCORES, Floats
+from fedsieve.common.settings import ClientSettings
+from fedsieve.common.task import build_model, errors_of
+from fedsieve.common.weights import FlatModel
+
+log = logging.getLogger(__name__)
+
+
+class Mismatch(InputError):
+    """This client cannot take part in the run. `public` is the part that the server may be told."""
+
+    def __init__(self, public: str, private: str = "") -> None:
+        super().__init__(f"{public}: {private}" if private else public)
+        self.public = public
+
+
+class Participant:
+    def __init__(self, name: str, settings: ClientSettings, offer: Offer, folder: Path) -> None:
+        if offer.model != settings.model:
+            raise Mismatch(
+                f"the model differs: the server trains {printable(offer.model)!r}, "
+                f"the client {settings.model!r}"
+            )
+        self.offer = offer
+        self.folder = folder
+        self.ledger = Ledger(folder / "ledger.safetensors", _own_samples(settings, offer))
+        self._budget = settings.budget
+        model = build_model(settings.model, offer.data_schema)
+        _compare_tensors(offer.tensors, FlatModel(model).describe())
+        self.learner = Learner(model, self.ledger.training_set(), name=name)
+
+    def revise(self, revision: Revision, arrays: Arrays) -> None:
+        """Revisions apply in order and once each; any other is ignored."""
+        if revision.number != self.ledger.revisions:
+            return
+        withdraw = choose_withdrawals(
+            self.ledger,
+            self._scores(revision, arrays),
+            requested=arrays["withdraw"],
+            share=revision.share,
+            budget=self._budget,
+        )
+        self.ledger.record(Samples(**under("admit", arrays)), withdraw)
+        learner = self.learner
+        self.learner = Learner(learner.flat.model, self.ledger.training_set(), name=learner.name)
+        if revision.number:
+            standing = self.ledger.standing()
+            log.info("Withdrew %d of %d own samples", standing.withdrawn[-1], standing.samples)
+
+    def _scores(self, revision: Revision, arrays: Arrays) -> Floats:
+        if not revision.references:
+            return np.zeros(len(self.learner.samples))
+
+        def errors(name: str) -> Floats:
+            self.learner.flat.load(under(name, arrays))
+            return errors_of(self.learner.flat.model, self.learner.samples)
+
+        references = np.stack([errors(f"reference-{i}") for i in range(revision.references)])
+        return SCORES[revision.score](errors("trained")[None], references)
+
+
+def _own_samples(settings: ClientSettings, offer: Offer) -> Samples:
+    try:
+        data = read_dataset(settings.data, label=settings.label, ignore=settings.ignore)
+    except InputError as error:
+        raise Mismatch("the client cannot read its data", str(error)) from error
+    if difference := offer.data_schema.difference(data):
+        raise Mismatch(f"the schema differs: the client's data {difference}")
+    try:
+        return offer.data_schema.encode(data)
+    except InputError as error:  # it quotes a value, which must stay here
+        public = "the schema differs: a label or value of the client's does not fit it"
+        raise Mismatch(public, str(error)) from error
+
+
+def _compare_tensors(theirs: dict[str, str], mine: dict[str, str]) -> None:
+    for name in {**theirs, **mine}:
+        if theirs.get(name) != mine.get(name):
+            raise Mismatch(
+                printable(
+                    f"the model differs: {name} is {theirs.get(name, 'absent')} at the server and "
+                    f"{mine.get(name, 'absent')} at the client"
+                )
+            )
+    if list(theirs) != list(mine):
+        raise Mismatch("the model differs: its tensors come in another order")

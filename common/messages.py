@@ -1,0 +1,123 @@
+"""What the ServerApp and the ClientApp say to each other, on any Flower Grid."""
+
+import io
+import math
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field, NonNegativeInt
+
+from fedsieve.common.data import Schema
+from fedsieve.common.files import Arrays, Note
+from fedsieve.common.settings import Score
+from fedsieve.common.weights import Layout
+
+VERSION = version("fedsieve")
+
+TRAIN = "train"
+JOIN = "query.join"
+REVISE = "query.revise"
+CHECKPOINT = "query.checkpoint"
+
+# Error codes, above Flower's own.
+MISMATCH = 100
+NOT_READY = 101
+
+RunId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]  # it names a folder at the client
+Count = Annotated[int, Field(ge=0, lt=2**40)]
+
+
+class Versioned(BaseModel):
+    """The part of an offer that every release can read."""
+
+    version: str = VERSION
+
+
+class Offer(Versioned):
+    """What a client must agree with to join. It describes the task, and holds no code."""
+
+    run: RunId
+    model: str
+    tensors: dict[str, str]
+    data_schema: Schema
+
+
+class Revision(BaseModel):
+    """A change of membership. Number 0 plants shadow samples; number c comes before cycle c.
+
+    Its arrays are `admit/*` (shadow samples), `withdraw` (ids of shadow samples), and, where the
+    client is to score its own samples, the weights `trained/*` and `reference-I/*`.
+    """
+
+    run: RunId
+    number: NonNegativeInt
+    share: float = Field(0, ge=0, le=1)
+    references: NonNegativeInt = 0
+    score: Score = "ratio"
+
+
+class Checkpoint(BaseModel):
+    """Asks a client to store its momentum, because the server is about to store its state."""
+
+    run: RunId
+
+
+class Standing(BaseModel):
+    """All that a client tells of its data: counts, and which of the server's samples it withdrew."""
+
+    samples: Count
+    withdrawn: list[Count] = Field(max_length=100)
+    """How many of its own samples each revision so far has withdrawn."""
+    withdrawn_shadow: list[Annotated[int, Field(ge=-(2**63), lt=2**63)]] = []
+
+
+def pack(note: BaseModel | None = None, arrays: Arrays | None = None) -> RecordDict:
+    content = RecordDict()
+    if note is not None:
+        content["note"] = ConfigRecord({"json": note.model_dump_json()})
+    if arrays is not None:
+        content["arrays"] = ArrayRecord({name: Array(array) for name, array in arrays.items()})
+    return content
+
+
+def note_of(message: Message, kind: type[Note]) -> Note:
+    record = message.content.get("note")
+    text = record.get("json") if isinstance(record, ConfigRecord) else None
+    if not isinstance(text, str):
+        raise ValueError("the message has no note")
+    return kind.model_validate_json(text)
+
+
+def arrays_of(content: RecordDict, layout: Layout | None = None) -> Arrays:
+    """Read-only views of the arrays. Raises ValueError if they differ from `layout`."""
+    record = content.get("arrays")
+    if not isinstance(record, ArrayRecord):
+        raise ValueError("wrong keys: no ArrayRecord named 'arrays'")
+    if layout is not None and set(record) != set(layout):
+        raise ValueError(f"wrong keys: expected {sorted(layout)}, got {sorted(record)[:5]}")
+    arrays = {name: _view(array) for name, array in record.items()}
+    for name, (dtype, shape) in (layout or {}).items():
+        if arrays[name].dtype != dtype:
+            raise ValueError(f"wrong type: {name} is {arrays[name].dtype}, expected {dtype}")
+        if arrays[name].shape != shape:
+            raise ValueError(f"wrong shape: {name} is {arrays[name].shape}, expected {shape}")
+    return arrays
+
+
+def _view(array: Array) -> NDArray[Any]:
+    """Unlike `Array.numpy`, this allocates nothing on the word of a header that may lie."""
+    stream = io.BytesIO(array.data)
+    try:
+        np.lib.format.read_magic(stream)
+        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
+    except Exception as error:  # NumPy parses the header as Python, which fails in many ways
+        raise ValueError("wrong type: not a NumPy array") from error
+    if dtype.kind not in "biuf":
+        raise ValueError(f"wrong type: {dtype} is not numeric")
+    if math.prod(shape) * dtype.itemsize != len(array.data) - stream.tell():
+        raise ValueError("wrong shape: the data does not fill the shape it claims")
+    values = np.frombuffer(array.data, dtype, offset=stream.tell())
+    return values.reshape(shape, order="F" if fortran_order else "C")

@@ -1,0 +1,228 @@
+"""Every setting, with its default. Nothing here imports torch, so a mistake is reported at once."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from fedsieve.common.errors import InputError
+
+MAX_CLIENTS = 1000
+
+
+def _existing(path: Path) -> Path:
+    if not path.exists():
+        raise ValueError(f"{path} does not exist")
+    return path
+
+
+Input = Annotated[Path, AfterValidator(_existing)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Statistic = Literal["mean", "median", "max", "min"]
+Score = Literal["ratio", "difference"]
+
+
+def default_max_faulty(clients: int) -> int:
+    return max(1, clients // 5) if clients >= 3 else 0
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Recipe(Section):
+    """How a client turns its samples into one gradient."""
+
+    batch_size: int = Field(32, ge=1, le=65_536)
+    local_steps: int = Field(1, ge=1, le=100_000)
+    momentum: float = Field(0.9, ge=0, lt=1)
+
+
+class OptimizerSettings(Section):
+    name: str = "SGD"
+    learning_rate: PositiveFloat = 0.3
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    options: dict[str, Any] = {}
+
+
+class RuleSettings(Section):
+    name: Literal["sieve", "rank", "threshold"] = "sieve"
+    keep: PositiveInt | None = None
+    max_deviation: PositiveFloat | None = None
+    anchor_size: NonNegativeInt = 200
+
+    @model_validator(mode="after")
+    def _fits_the_rule(self) -> Self:
+        if (self.name == "threshold") != (self.max_deviation is not None):
+            raise ValueError("max_deviation and name = 'threshold' go together")
+        if self.keep and self.name != "rank":
+            raise ValueError("keep needs name = 'rank'")
+        return self
+
+
+class AuditSettings(Section):
+    enabled: bool = True
+    threshold: Share = 0.05
+    statistic: Statistic = "mean"
+    confidence: float = Field(0.95, ge=0.5, le=0.999)
+    cycles: int = Field(4, ge=1, le=20)
+    membership: Literal["planted", "given", "unknown"] = "planted"
+    plant: Share = 0.5
+    sealed: Share = 0.75
+    references: int = Field(4, ge=1, le=256)
+    sampling: Literal["halves", "stratified", "random", "list"] = "halves"
+    reference_rows: list[list[NonNegativeInt]] = []
+    draws: int = Field(1, ge=1, le=64)
+    score: Score = "ratio"
+    error: str = "loss"
+    targets: Input | None = None
+    withdraw: Share = 0.05
+    admit: bool = True
+
+    @model_validator(mode="after")
+    def _fits_the_sampling(self) -> Self:
+        if (self.sampling == "list") != bool(self.reference_rows):
+            raise ValueError("reference_rows and sampling = 'list' go together")
+        if self.sampling == "halves" and self.references % 2:
+            raise ValueError("sampling = 'halves' needs an even number of references")
+        if self.membership == "unknown" and self.statistic != "mean":
+            raise ValueError("with membership = 'unknown', only the mean can be bounded")
+        return self
+
+
+class NetworkSettings(Section):
+    """What may change when a run is resumed."""
+
+    listen: str = "127.0.0.1:9440"
+    deadline: PositiveFloat = 60
+    join_wait: NonNegativeFloat = 120
+    checkpoint_every: NonNegativeFloat = 10
+
+
+class PartySettings(Section):
+    """What each party chooses for itself."""
+
+    model: str = "mlp"
+    label: str | None = None
+    ignore: list[str] = []
+
+
+class BudgetSettings(Section):
+    budget: float = Field(0.2, ge=0, le=0.5)
+
+
+class ClientSettings(PartySettings, BudgetSettings):
+    data: Input
+    state: Path
+
+
+class ServerSettings(PartySettings):
+    shadow: Input | None = None
+    test: Input | None = None
+    classes: list[str | int] = []
+    clients: int = Field(5, ge=1, le=MAX_CLIENTS)
+    clients_per_round: PositiveInt | None = None
+    max_faulty: NonNegativeInt | None = None
+    rounds: PositiveInt = 1000
+    seed: NonNegativeInt = 0
+    training: Recipe = Recipe()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    rule: RuleSettings = RuleSettings()
+    audit: AuditSettings = AuditSettings()
+    network: NetworkSettings = NetworkSettings()
+
+    @property
+    def faulty(self) -> int:
+        """f: how many clients may be hostile."""
+        return default_max_faulty(self.clients) if self.max_faulty is None else self.max_faulty
+
+    @property
+    def quorum(self) -> int:
+        return 2 * self.faulty + 1
+
+    @model_validator(mode="after")
+    def _can_reach_the_quorum(self) -> Self:
+        asked = min(self.clients, self.clients_per_round or self.clients)
+        if asked < self.quorum:
+            raise ValueError(
+                f"max_faulty = {self.faulty} needs {self.quorum} clients in each round, "
+                f"but there are {asked}"
+            )
+        if self.rule.keep and self.rule.keep > asked:
+            raise ValueError(f"rule.keep = {self.rule.keep}, but a round has {asked} clients")
+        return self
+
+
+class RunSettings(ServerSettings, BudgetSettings):
+    """A whole federation on one machine."""
+
+    data: Input
+    attack: str | None = None
+    attackers: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _has_room_for_attackers(self) -> Self:
+        if self.attackers and not self.attack:
+            raise ValueError("attackers needs an attack")
+        if self.attack and (self.attackers or 1) >= self.clients:
+            raise ValueError("at least one client must be honest")
+        return self
+
+
+S = TypeVar("S", bound=Section)
+_PATHS = {"data", "shadow", "test", "state", "targets"}
+
+
+def load_settings(kind: type[S], config: Path | None, flags: Mapping[str, Any]) -> S:
+    """Read a TOML file, then apply the flags that were given; `audit.enabled` names a nested one."""
+    values: dict[str, Any] = {}
+    if config:
+        try:
+            values = _normalised(tomllib.loads(config.read_text("utf-8-sig")), config.parent)
+        except (OSError, ValueError, RecursionError) as error:
+            raise InputError(f"cannot read {config}: {error}") from error
+    for name, value in flags.items():
+        section, _, key = name.replace("-", "_").rpartition(".")
+        table = values.setdefault(section, {}) if section else values
+        if value is not None and isinstance(table, dict):
+            table[key] = value
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise InputError(f"invalid settings:\n{_list_problems(error)}") from None
+
+
+def _normalised(table: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Accept keys spelled as flags are, and take paths as relative to the file."""
+    result = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            value = _normalised(value, folder)
+        elif key in _PATHS and isinstance(value, str):
+            value = folder / Path(value).expanduser()
+        result[key.replace("-", "_")] = value
+    return result
+
+
+def _list_problems(error: ValidationError) -> str:
+    lines = []
+    for problem in error.errors():
+        place = ".".join(map(str, problem["loc"]))
+        cause = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            cause = "no such setting"
+        lines.append(f"  {place}: {cause}" if place else f"  {cause}")
+    return "\n".join(lines)

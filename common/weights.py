@@ -1,0 +1,91 @@
+"""A model's state as a few flat vectors, which travel much faster than many small tensors."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedsieve.common.files import Arrays
+
+Layout = dict[str, tuple[np.dtype[Any], tuple[int, ...]]]
+
+BUFFERS = ("buffers", "counters")
+
+
+class FlatModel:
+    """Groups a model's tensors into trainable, frozen, buffers and (integer) counters.
+
+    A tied tensor appears once. An empty group is left out.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.trainable = [p for p in model.parameters() if p.requires_grad]
+        if not self.trainable:
+            raise ValueError("the model has no trainable parameters")
+        stored = model.state_dict()
+        self._names: dict[str, list[str]] = {}
+        for name, parameter in model.named_parameters():
+            group = "trainable" if parameter.requires_grad else "frozen"
+            self._names.setdefault(group, []).append(name)
+        for name, buffer in model.named_buffers():
+            if name in stored:
+                group = "buffers" if buffer.is_floating_point() else "counters"
+                self._names.setdefault(group, []).append(name)
+        is_double = any(tensor.dtype == torch.float64 for tensor in stored.values())
+        self.dtype = torch.float64 if is_double else torch.float32
+        self.layout: Layout = {
+            group: (
+                torch.empty(0, dtype=self._dtype_of(group)).numpy().dtype,
+                (sum(tensor.numel() for tensor in self._tensors(group)),),
+            )
+            for group in self._names
+        }
+
+    def export(self, groups: Iterable[str] | None = None) -> Arrays:
+        return {
+            group: flatten(self._tensors(group), self._dtype_of(group)).numpy()
+            for group in (self._names if groups is None else groups)
+            if group in self._names
+        }
+
+    @torch.no_grad()
+    def load(self, arrays: Arrays) -> None:
+        for group, array in arrays.items():
+            tensors = self._tensors(group)
+            for tensor, part in zip(tensors, unflatten(as_tensor(array), tensors), strict=True):
+                tensor.copy_(part)
+
+    def describe(self) -> dict[str, str]:
+        """Each tensor's role and shape, for comparing two parties' models."""
+        return {
+            name: f"{group} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+            for group, names in self._names.items()
+            for name, tensor in zip(names, self._tensors(group), strict=True)
+        }
+
+    def _dtype_of(self, group: str) -> torch.dtype:
+        return torch.int64 if group == "counters" else self.dtype
+
+    def _tensors(self, group: str) -> list[Tensor]:
+        if group == "trainable":
+            return list(self.trainable)
+        # Looked up afresh, because a forward pass may replace a buffer.
+        find = self.model.get_parameter if group == "frozen" else self.model.get_buffer
+        return [find(name) for name in self._names[group]]
+
+
+def flatten(tensors: Iterable[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1).to(dtype) for tensor in tensors])
+
+
+def unflatten(vector: Tensor, like: list[Tensor]) -> list[Tensor]:
+    parts = torch.split(vector, [tensor.numel() for tensor in like])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
+
+
+def as_tensor(array: np.ndarray[Any, Any]) -> Tensor:
+    """A tensor to read from, without copying a message's read-only bytes."""
+    return torch.from_dlpack(array)

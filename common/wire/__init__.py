@@ -1,0 +1,1 @@
+"""Flower messages over a gRPC stream."""

@@ -1,0 +1,129 @@
+"""Cuts a Flower message into frames and joins it again. See grid.proto."""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from flwr.app import Array, ArrayRecord, Message, RecordDict
+from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.proto.message_pb2 import Message as MessageProto
+
+from fedsieve.common.wire.grid_pb2 import Frame
+
+SERVICE, METHOD = "fedsieve.Grid", "Connect"
+WELCOME = ("fedsieve-admitted", "yes")  # the metadata with which a server accepts a stream
+
+CHUNK_BYTES = 2**20
+MAX_HEADER_BYTES = 2**22
+MAX_ARRAYS = 10_000
+MAX_RECORDS = 100
+
+# Pings keep an idle link open through firewalls, and find a dead one within half a minute.
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", CHUNK_BYTES + MAX_HEADER_BYTES + 16 * MAX_ARRAYS),
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+)
+
+
+class WireError(ValueError):
+    """Frames that break the protocol or its limits."""
+
+
+def encode(message: Message) -> Iterator[Frame]:
+    arrays = _arrays(message)
+    hollow = message
+    if arrays:
+        content = RecordDict(
+            {
+                key: _hollow(record) if isinstance(record, ArrayRecord) else record
+                for key, record in message.content.items()
+            }
+        )
+        hollow = Message(content=content, metadata=message.metadata)  # type: ignore[call-overload]
+    header = message_to_proto(hollow).SerializeToString()
+    chunks = _chunks([array.data for array in arrays])
+    yield Frame(header=header, sizes=[len(a.data) for a in arrays], chunk=next(chunks, b""))
+    for chunk in chunks:
+        yield Frame(chunk=chunk)
+
+
+@dataclass(frozen=True)
+class Incoming:
+    """A message whose header has arrived. Nothing is allocated for its arrays until `finish`."""
+
+    hollow: Message
+    first: Frame
+
+    @classmethod
+    def start(cls, first: Frame, max_bytes: int) -> "Incoming":
+        if len(first.header) > MAX_HEADER_BYTES or len(first.sizes) > MAX_ARRAYS:
+            raise WireError("the header is over the limit")
+        size = len(first.header) + sum(first.sizes)
+        if size > max_bytes:
+            raise WireError(f"a message of {size} bytes is over the limit of {max_bytes}")
+        try:
+            proto = MessageProto.FromString(first.header)
+            items = proto.content.items
+            if len(items) > MAX_RECORDS or len(first.sizes) != sum(
+                len(item.array_record.items) for item in items
+            ):
+                raise ValueError("too many records, or sizes that do not match the arrays")
+            hollow = message_from_proto(proto)
+        except Exception as error:  # Flower's records raise many kinds on hostile input
+            raise WireError(f"malformed header: {error}") from error
+        if len(_arrays(hollow)) != len(first.sizes):
+            raise WireError("malformed header: a key is repeated")
+        return cls(hollow, first)
+
+    def finish(self, frames: Iterator[Frame]) -> Message:
+        chunks = self._checked_chunks(frames)
+        rest = memoryview(next(chunks))
+        for array, size in zip(_arrays(self.hollow), self.first.sizes, strict=True):
+            data = io.BytesIO()  # grows in place, and gives up its bytes without a copy
+            while data.tell() < size:
+                rest = rest or memoryview(next(chunks))
+                rest = rest[data.write(rest[: size - data.tell()]) :]
+            array.data = data.getvalue()
+        return self.hollow
+
+    def _checked_chunks(self, frames: Iterator[Frame]) -> Iterator[bytes]:
+        """Chunks must be full, or a peer could send a message one byte at a time."""
+        due = sum(self.first.sizes)
+        frame: Frame | None = self.first
+        while frame is not None:
+            chunk = frame.chunk
+            if len(chunk) != min(due, CHUNK_BYTES) or (frame is not self.first and frame.header):
+                raise WireError("a chunk has the wrong length")
+            due -= len(chunk)
+            yield chunk
+            frame = next(frames, None)
+        raise WireError("the stream ended inside a message")
+
+
+def _arrays(message: Message) -> list[Array]:
+    records = message.content.values() if message.has_content() else ()
+    return [a for record in records if isinstance(record, ArrayRecord) for a in record.values()]
+
+
+def _hollow(record: ArrayRecord) -> ArrayRecord:
+    return ArrayRecord({key: Array(a.dtype, a.shape, a.stype, b"") for key, a in record.items()})
+
+
+def _chunks(blocks: list[bytes]) -> Iterator[bytes]:
+    pieces: list[memoryview] = []
+    room = CHUNK_BYTES
+    for block in blocks:
+        rest = memoryview(block)
+        while rest:
+            piece, rest = rest[:room], rest[room:]
+            pieces.append(piece)
+            room -= len(piece)
+            if not room:
+                yield b"".join(pieces)
+                pieces, room = [], CHUNK_BYTES
+    if pieces:
+        yield b"".join(pieces)

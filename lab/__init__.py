@@ -1,0 +1,1 @@
+"""Tools for experiments: attacks, and ways to share data out among parties."""

@@ -1,0 +1,18 @@
+"""The server: the Strategy and its rules, the audit, and the loop that joins them."""
+
+from fedsieve.server.app import server_app
+from fedsieve.server.grids import GrpcGrid, MemoryGrid
+from fedsieve.server.rules import Rank, Rule, Selection, Sieve, Threshold
+from fedsieve.server.strategy import TrustedGradient
+
+__all__ = [
+    "GrpcGrid",
+    "MemoryGrid",
+    "Rank",
+    "Rule",
+    "Selection",
+    "Sieve",
+    "Threshold",
+    "TrustedGradient",
+    "server_app",
+]

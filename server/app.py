@@ -1,0 +1,42 @@
+"""The Flower ServerApp."""
+
+import logging
+from pathlib import Path
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from fedsieve.common.errors import InputError
+from fedsieve.common.settings import ServerSettings, load_settings
+from fedsieve.server.federation import Federation
+from fedsieve.server.holdings import Holdings
+from fedsieve.server.store import RunStore
+
+log = logging.getLogger(__name__)
+
+
+def server_app(federation: Federation | None = None) -> ServerApp:
+    """The app that conducts `federation`, or else the run that Flower's run config describes.
+
+    There, `out` is the run's folder, `resume` goes on with it, `config` names a TOML file, and
+    the other keys override that file. An empty value counts as not given.
+    """
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, context: Context) -> None:
+        if federation:
+            federation.conduct(grid)
+            return
+        values = {key: value for key, value in context.run_config.items() if value != ""}
+        out, config = values.pop("out", None), values.pop("config", None)
+        resume = bool(values.pop("resume", False))
+        if not out:
+            raise InputError("the run config needs `out`, the folder for the results")
+        settings = load_settings(ServerSettings, Path(str(config)) if config else None, values)
+        holdings = Holdings.read(settings)
+        with RunStore(Path(str(out)), settings, holdings.fingerprints(), resume=resume) as store:
+            summary = Federation(settings, holdings, store).conduct(grid)
+        log.info("Verdict: %s. Test accuracy: %.3f. See %s", summary.verdict, summary.accuracy, out)
+
+    return app

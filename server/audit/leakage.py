@@ -1,0 +1,83 @@
+"""Leakage, |P − α|, summarised over targets, with its chance level and confidence bounds."""
+
+from collections.abc import Iterable
+from typing import Any, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsieve.common.scores import Floats
+from fedsieve.common.settings import Statistic
+from fedsieve.server.audit.calibration import calibrate
+
+Counts = NDArray[Any]
+"""Samples per score bin."""
+
+_RESAMPLES = 2000
+
+
+def summarise(leakage: Floats, statistic: Statistic, weights: Floats | None = None) -> float:
+    if statistic == "mean":
+        return float(np.average(leakage, weights=weights))
+    weights = np.ones(len(leakage)) if weights is None else weights
+    if statistic == "median":
+        return float(np.quantile(leakage, 0.5, weights=weights, method="inverted_cdf"))
+    return float((np.max if statistic == "max" else np.min)(leakage[weights > 0]))
+
+
+def all_statistics(leakage: Floats) -> dict[str, float]:
+    return {statistic: summarise(leakage, statistic) for statistic in get_args(Statistic)}
+
+
+class Gauge:
+    """Measures one statistic of leakage from the binned scores of members and non-members.
+
+    Resampling counts rather than samples makes a bound cost the same for any shadow set.
+    """
+
+    def __init__(self, prior: float, statistic: Statistic, rng: np.random.Generator) -> None:
+        self._prior = prior
+        self._statistic = statistic
+        self._rng = rng
+
+    def measure(self, members: Counts, others: Counts) -> float:
+        posterior, mass = calibrate(members, others, self._prior)
+        return summarise(np.abs(posterior - self._prior), self._statistic, mass)
+
+    def chance(self, members: Counts, others: Counts, confidence: float) -> float:
+        """What is measured, at this confidence, when membership is shuffled."""
+        pooled = members + others
+        shuffled = self._rng.multivariate_hypergeometric(pooled, members.sum(), _RESAMPLES)
+        return self._quantile(zip(shuffled, pooled - shuffled, strict=True), confidence)
+
+    def upper(self, members: Counts, others: Counts, confidence: float) -> float:
+        """A bootstrap percentile. Fitting noise only raises leakage, so it errs on the safe side."""
+
+        def resampled(counts: Counts) -> Counts:
+            return self._rng.multinomial(counts.sum(), counts / counts.sum(), _RESAMPLES)
+
+        bound = self._quantile(zip(resampled(members), resampled(others), strict=True), confidence)
+        # With a handful of samples the bootstrap has nothing to vary, but chance is still large.
+        return max(bound, self.measure(members, others), self.chance(members, others, 0.5))
+
+    def lower(self, members: Counts, others: Counts, confidence: float) -> float:
+        """What remains after taking off all that chance could have added."""
+        return max(0, self.measure(members, others) - self.chance(members, others, confidence))
+
+    def _quantile(self, resamples: Iterable[tuple[Counts, Counts]], confidence: float) -> float:
+        return float(np.quantile([self.measure(*counts) for counts in resamples], confidence))
+
+
+def without_holders(by_holder: Counts, others: Counts, faulty: int, *, leakiest: bool) -> Counts:
+    """The members' counts, less the `faulty` holders whose samples leak the most, or the least.
+
+    `by_holder` has a row of counts per holder. Holders are ranked at every cut between bins, and
+    the cut that then tells members from others best decides.
+    """
+    above = np.cumsum(by_holder[:, ::-1], axis=1)
+    sizes = by_holder.sum(axis=1)
+    rates = above / sizes[:, None]
+    kept = np.argsort(-rates if leakiest else rates, axis=0, kind="stable")[faulty:]
+    true_positives = np.take_along_axis(above, kept, axis=0).sum(axis=0) / sizes[kept].sum(axis=0)
+    best_cut = np.argmax(true_positives - np.cumsum(others[::-1]) / others.sum())
+    return np.asarray(by_holder[kept[:, best_cut]].sum(axis=0))

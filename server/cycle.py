@@ -1,0 +1,109 @@
+"""One cycle: training from the initial weights, through the Strategy and the roster."""
+
+import copy
+import logging
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message
+from torch import nn
+
+from fedsieve.common.errors import RunError
+from fedsieve.common.messages import CHECKPOINT, Checkpoint, pack
+from fedsieve.common.settings import ServerSettings
+from fedsieve.common.task import build_model, outputs_of
+from fedsieve.server.grids.base import is_absence
+from fedsieve.server.holdings import Holdings
+from fedsieve.server.optimizer import build_optimizer
+from fedsieve.server.records import RoundLine
+from fedsieve.server.roster import Roster
+from fedsieve.server.rules import Rank, Rule, Sieve, Threshold
+from fedsieve.server.strategy import TrustedGradient
+
+log = logging.getLogger(__name__)
+
+_EVALUATIONS = 25
+_DRAWS_SPAN = 0.2
+"""The share of the rounds, at the end, over which the draws of θ₀ are spread."""
+
+
+def build_rule(settings: ServerSettings) -> Rule:
+    rule = settings.rule
+    if rule.name == "rank":
+        return Rank(rule.keep or (settings.clients_per_round or settings.clients) - settings.faulty)
+    if rule.max_deviation is not None:
+        return Threshold(rule.max_deviation)
+    return Sieve(settings.faulty)
+
+
+class Cycle:
+    """A new one has a new model, optimizer and anchor momentum: going on would not forget."""
+
+    def __init__(self, settings: ServerSettings, holdings: Holdings, run: str, number: int) -> None:
+        self.model = build_model(settings.model, holdings.schema, settings.seed)
+        optimizer, schedule = build_optimizer(self.model, settings.optimizer, settings.rounds)
+        self._strategy = TrustedGradient(
+            self.model,
+            optimizer,
+            rule=build_rule(settings),
+            schedule=schedule,
+            recipe=settings.training,
+            anchor=holdings.anchor,
+            min_clients=settings.quorum,
+            clients_per_round=settings.clients_per_round,
+        )
+        self._settings = settings
+        self._test = holdings.test
+        self._run = run
+        self._config = ConfigRecord(
+            {"seed": settings.seed, "cycle": number, "run": run, "ttl": settings.network.deadline}
+        )
+        self._arrays = ArrayRecord(self.model.state_dict())
+        self._earlier_draws: list[dict[str, Any]] = []
+        draws = settings.audit.draws
+        gap = max(1, int(_DRAWS_SPAN * settings.rounds / draws))
+        self._draw_rounds = {settings.rounds - gap * index for index in range(1, draws)}
+
+    def play(self, number: int, roster: Roster) -> RoundLine:
+        """Run one round, again and again until a quorum answers."""
+        strategy, quorum = self._strategy, self._settings.quorum
+        while True:
+            roster.gather(wanted=quorum, wait=0)
+            messages = strategy.configure_train(number, self._arrays, self._config, roster)
+            replies = list(roster.send_and_receive(messages))
+            if (answered := sum(not is_absence(reply) for reply in replies)) >= quorum:
+                break
+            log.warning("Round %d had %d of the %d replies that it needs", number, answered, quorum)
+        arrays, _ = strategy.aggregate_train(number, replies)
+        self._arrays = arrays or self._arrays
+        if number in self._draw_rounds:
+            self._earlier_draws.append(copy.deepcopy(self.model.state_dict()))
+        assert strategy.report
+        rounds = self._settings.rounds
+        evaluate = (rounds - number) % max(1, rounds // _EVALUATIONS) == 0
+        return RoundLine(**dict(strategy.report), accuracy=self.accuracy() if evaluate else None)
+
+    def announce_checkpoint(self, roster: Roster) -> None:
+        """Have the clients store the momentum that goes with this state."""
+        content, ttl = pack(Checkpoint(run=self._run)), self._settings.network.deadline
+        roster.send_and_receive([Message(content, n, CHECKPOINT, ttl=ttl) for n in roster.names()])
+
+    def accuracy(self) -> float:
+        outputs = outputs_of(self.model, self._test.x)
+        if not outputs.isfinite().all():
+            raise RunError("training diverged: lower the learning rate")
+        return float((outputs.argmax(dim=1).numpy() == self._test.y).mean())
+
+    def draws(self) -> list[nn.Module]:
+        """θ₀: the late checkpoints that were asked for, and the final weights."""
+        models = [copy.deepcopy(self.model) for _ in self._earlier_draws]
+        for model, weights in zip(models, self._earlier_draws, strict=True):
+            model.load_state_dict(weights)
+        return [*models, self.model]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"strategy": self._strategy.state_dict(), "draws": self._earlier_draws}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._strategy.load_state_dict(state["strategy"])
+        self._earlier_draws = state["draws"]
+        self._arrays = ArrayRecord(self.model.state_dict())

@@ -1,0 +1,286 @@
+"""The whole job: train, audit, revise membership and retrain, until there is a verdict."""
+
+import csv
+import io
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from flwr.app import RecordDict
+from flwr.serverapp import Grid
+from pydantic import BaseModel
+from torch import nn
+
+from fedsieve.common.data import Samples
+from fedsieve.common.files import Arrays, encode_stored, read_stored, write_atomically
+from fedsieve.common.messages import Offer, Revision
+from fedsieve.common.scores import Floats
+from fedsieve.common.settings import ServerSettings
+from fedsieve.common.task import build_model
+from fedsieve.common.weights import FlatModel
+from fedsieve.server.audit import Auditor
+from fedsieve.server.audit.auditor import Findings
+from fedsieve.server.audit.references import train_reference
+from fedsieve.server.audit.revision import Change, revise_open_samples
+from fedsieve.server.cycle import Cycle
+from fedsieve.server.holdings import Holdings
+from fedsieve.server.model_file import encode_model, load_weights
+from fedsieve.server.optimizer import join_state, split_state
+from fedsieve.server.records import (
+    ClientSummary,
+    CycleAudit,
+    ModelNote,
+    Progress,
+    RoundLine,
+    Summary,
+    Tally,
+    count_round,
+)
+from fedsieve.server.roster import Roster
+from fedsieve.server.store import RunStore
+
+log = logging.getLogger(__name__)
+
+Event = RoundLine | CycleAudit
+
+_SHARED_REFERENCES = 2
+_MAX_CHECKPOINT_SHARE = 0.05
+
+
+class Federation:
+    """Conducts one run over any Flower Grid. `on_event` hears of each round and audit."""
+
+    def __init__(self, settings: ServerSettings, holdings: Holdings, store: RunStore) -> None:
+        self.on_event: Callable[[Event], None] = lambda event: None
+        self._settings = settings
+        self._holdings = holdings
+        self._shadow = holdings.shadow
+        self._store = store
+        self._run = store.manifest.run
+        self._progress, arrays = (Progress(), Arrays()) if store.finished() else store.restore()
+        self._cycle = Cycle(settings, holdings, self._run, self._progress.cycle)
+        if self._progress.training:
+            self._cycle.load_state_dict(join_state(self._progress.training, arrays))
+        self._changes: list[Change] = []
+        self._auditor = self._new_auditor()  # now, so that a bad setting fails before training
+
+    @property
+    def max_reply_bytes(self) -> int:
+        """Room for a gradient with its buffers, or for a standing that lists every shadow sample."""
+        layout = FlatModel(self._cycle.model).layout
+        size = sum(dtype.itemsize * shape[0] for dtype, shape in layout.values())
+        return 2**16 + max(size, 24 * len(self._shadow.samples))
+
+    def conduct(self, grid: Grid) -> Summary:
+        if summary := self._store.finished():
+            self._store.discard_state()
+            return summary
+        settings, progress = self._settings, self._progress
+        roster = self._enrol(grid)
+        while True:
+            self._train(roster)
+            if not settings.audit.enabled:
+                break
+            findings = self._audit()
+            if (
+                not findings.report.calls_for_retraining
+                or progress.cycle + 1 == settings.audit.cycles
+            ):
+                break
+            self._revise(findings)
+        return self._finish()
+
+    def _enrol(self, grid: Grid) -> Roster:
+        """Wait for the clients, and decide who holds the planted samples."""
+        settings, progress = self._settings, self._progress
+        offer = Offer(
+            run=self._run,
+            model=settings.model,
+            tensors=FlatModel(self._cycle.model).describe(),
+            data_schema=self._holdings.schema,
+        )
+        roster = Roster(
+            grid,
+            offer,
+            self._revision_for,
+            faulty=settings.faulty,
+            deadline=settings.network.deadline,
+        )
+        roster.standings = progress.standings
+        present = roster.gather(
+            wanted=settings.clients, wait=settings.network.join_wait, known=progress.holders
+        )
+        if not progress.holders:
+            progress.holders = present
+            self._milestone()
+        if settings.audit.membership == "planted":
+            self._shadow = self._shadow.planted_at(len(progress.holders), settings.seed)
+            self._auditor = self._new_auditor()
+        self._changes = [Change.planting(self._run, self._shadow)] + [
+            Change(*read_stored(self._change_path(n + 1), Revision)) for n in range(progress.cycle)
+        ]
+        return roster
+
+    def _train(self, roster: Roster) -> None:
+        settings, progress = self._settings, self._progress
+        roster.revisions = progress.cycle + 1
+        roster.gather(wanted=roster.present(), wait=settings.network.deadline)
+        due = time.monotonic() + settings.network.checkpoint_every
+        for number in range(progress.round + 1, settings.rounds + 1):
+            line = self._cycle.play(number, roster)
+            self._store.append(line)
+            progress.round = number
+            progress.unchanged_rounds += line.unchanged is not None
+            count_round(progress.tallies, line)
+            count_round(progress.cycle_tallies, line)
+            self.on_event(line)
+            if number == settings.rounds:
+                self._checkpoint()  # the momentum is not needed again
+            elif (start := time.monotonic()) >= due:
+                self._cycle.announce_checkpoint(roster)
+                self._checkpoint()
+                now = time.monotonic()
+                pause = min((now - start) / _MAX_CHECKPOINT_SHARE, 600)
+                due = now + max(settings.network.checkpoint_every, pause)
+
+    def _audit(self) -> Findings:
+        progress, left_out = self._progress, self._distrusted_holders()
+        log.info("Auditing the model of cycle %d", progress.cycle + 1)
+        withdrawn = [
+            i for standing in progress.standings.values() for i in standing.withdrawn_shadow
+        ]
+        planted = self._settings.audit.membership == "planted"
+        findings = self._auditor.audit(
+            self._cycle.draws(),
+            faulty=self._settings.faulty,
+            left_out=left_out,
+            withdrawn=np.array(withdrawn, dtype=np.int64) if planted else None,
+            estimate=progress.estimate,
+        )
+        if planted:
+            findings.report.holders_left_out = [progress.holders[index] for index in left_out]
+        if findings.target_posteriors is not None:
+            self._write_targets(findings.target_posteriors)
+        progress.estimate = findings.estimate
+        progress.audits.append(
+            CycleAudit(
+                **dict(findings.report), cycle=progress.cycle, accuracy=self._cycle.accuracy()
+            )
+        )
+        self.on_event(progress.audits[-1])
+        return findings
+
+    def _distrusted_holders(self) -> list[int]:
+        """Those who were mostly suspect or away: the model has hardly seen their samples."""
+        tallies = self._progress.cycle_tallies
+        usual = np.median([tally.asked for tally in tallies.values()])
+        held = (tallies.get(name, Tally()) for name in self._progress.holders)
+        return [index for index, tally in enumerate(held) if 2 * tally.trusted < usual]
+
+    def _revise(self, findings: Findings) -> None:
+        settings, progress, shadow = self._settings, self._progress, self._shadow
+        assert findings.posteriors is not None and findings.report.prior is not None
+        admit, withdraw = revise_open_samples(
+            shadow, findings.posteriors, findings.report.prior, self._changes, settings.audit
+        )
+        # Clients get references that saw no sealed sample, just as they saw none of their own.
+        shareable = shadow.samples[~shadow.sealed] + self._holdings.anchor
+        references = [self._reference(shareable, f"shared-{i}") for i in range(_SHARED_REFERENCES)]
+        note = Revision(
+            run=self._run,
+            number=progress.cycle + 1,
+            share=settings.audit.withdraw,
+            references=len(references),
+            score=settings.audit.score,
+        )
+        distrusted = self._distrusted_holders()
+        change = Change.after_audit(
+            note,
+            admit=admit,
+            withdraw=withdraw,
+            holders=[index for index in range(len(progress.holders)) if index not in distrusted],
+            trained=self._cycle.model,
+            references=references,
+        )
+        content = encode_stored(note, change.arrays)
+        write_atomically(self._change_path(note.number), content, mode=0o600)
+        self._changes.append(change)
+        progress.audits[-1].shadow_admitted = int(change.admitted.sum())
+        progress.audits[-1].shadow_withdrawn = int(withdraw.sum())
+        progress.cycle, progress.round, progress.cycle_tallies = note.number, 0, {}
+        self._cycle = Cycle(settings, self._holdings, self._run, progress.cycle)
+        self._milestone()
+        log.info("Asking the clients to withdraw their leakiest samples, and retraining")
+
+    def _finish(self) -> Summary:
+        settings, progress = self._settings, self._progress
+        summary = Summary(
+            verdict=progress.audits[-1].verdict if progress.audits else "skipped",
+            accuracy=self._cycle.accuracy(),
+            audits=progress.audits,
+            clients={
+                name: ClientSummary(
+                    **dict(progress.tallies.get(name, Tally())),
+                    samples=standing.samples,
+                    withdrawn=sum(standing.withdrawn),
+                )
+                for name, standing in sorted(progress.standings.items())
+            },
+            rounds=(progress.cycle + 1) * settings.rounds,
+            unchanged_rounds=progress.unchanged_rounds,
+            settings=self._store.manifest.settings,
+        )
+        note = ModelNote(
+            model=settings.model, data_schema=self._holdings.schema, verdict=summary.verdict
+        )
+        self._store.finish(summary, encode_model(note, self._cycle.model))
+        return summary
+
+    def _checkpoint(self) -> None:
+        arrays: Arrays = {}
+        self._progress.training = split_state(self._cycle.state_dict(), arrays)
+        self._store.checkpoint(self._progress, arrays)
+
+    def _milestone(self) -> None:
+        """Clients are about to act on this state for good, so no checkpoint may lie before it."""
+        self._checkpoint()
+        self._checkpoint()
+
+    def _revision_for(self, number: int, name: str) -> RecordDict:
+        holders = self._progress.holders
+        holder = holders.index(name) if name in holders else None
+        return self._changes[number].content_for(holder, self._shadow)
+
+    def _change_path(self, number: int) -> Path:
+        return self._store.state / f"revision-{number}.safetensors"
+
+    def _new_auditor(self) -> Auditor:
+        return Auditor(
+            self._shadow,
+            self._settings.audit,
+            self._reference,
+            outsiders=self._holdings.test,
+            targets=self._holdings.targets,
+            seed=self._settings.seed,
+        )
+
+    def _reference(self, samples: Samples, name: str) -> nn.Module:
+        """Each is trained once in a run, whatever the cycles and restarts."""
+        path, schema = self._store.state / f"{name}.safetensors", self._holdings.schema
+        if path.exists():
+            _, arrays = read_stored(path, _Reference)
+            return load_weights(build_model(self._settings.model, schema), arrays, path)
+        model = train_reference(self._settings, schema, samples, name)
+        write_atomically(path, encode_model(_Reference(), model), mode=0o600)
+        return model
+
+    def _write_targets(self, posteriors: Floats) -> None:
+        text = io.StringIO()
+        csv.writer(text).writerows([("sample", "posterior"), *enumerate(posteriors.tolist())])
+        write_atomically(self._store.folder / "targets.csv", text.getvalue().encode())
+
+
+class _Reference(BaseModel):
+    pass

@@ -1,0 +1,89 @@
+"""The server's end of one client's stream."""
+
+import logging
+import queue
+import threading
+from collections.abc import Iterator
+
+import grpc
+from flwr.app import Error, Message
+from flwr.common.constant import ErrorCode
+
+from fedsieve.common.errors import printable
+from fedsieve.common.wire.frames import Incoming, WireError, encode
+from fedsieve.common.wire.grid_pb2 import Frame
+from fedsieve.server.grids.mailbox import Mailbox
+
+log = logging.getLogger(__name__)
+
+MAX_UNANSWERED = 16
+
+
+class Link:
+    """A client may send one reply to each message and nothing else, which bounds its rate."""
+
+    def __init__(self, name: str, mailbox: Mailbox, max_reply_bytes: int) -> None:
+        self.name = name
+        self.ending: tuple[grpc.StatusCode, str] | None = None
+        self._mailbox = mailbox
+        self._max_reply_bytes = max_reply_bytes
+        self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._unanswered: set[str] = set()
+        self._lock = threading.Lock()
+
+    def send(self, message: Message) -> None:
+        key = message.metadata.message_id
+        with self._lock:
+            if self.ending or len(self._unanswered) >= MAX_UNANSWERED:
+                self._mailbox.fail(key, "the client is not answering")
+            else:
+                self._unanswered.add(key)
+                self._outbox.put(message)
+
+    def end(self, code: grpc.StatusCode, reason: str) -> None:
+        with self._lock:
+            if self.ending:
+                return
+            self.ending = code, reason
+            for key in self._unanswered:
+                self._mailbox.fail(key, reason)
+            self._unanswered.clear()
+            self._outbox.put(None)
+
+    def outgoing(self) -> Iterator[Frame]:
+        while (message := self._outbox.get()) and not self.ending:
+            yield from encode(message)
+
+    def receive(self, frames: Iterator[Frame]) -> None:
+        """Deliver replies until the stream ends."""
+        latest = ""
+        try:
+            for first in frames:
+                incoming = Incoming.start(first, self._max_reply_bytes)
+                key = incoming.hollow.metadata.reply_to_message_id
+                if key not in self._unanswered:
+                    if key == latest:
+                        self._mailbox.deliver(key, Error(ErrorCode.UNKNOWN, "duplicate reply"))
+                    raise WireError("a duplicate reply, or one to no message of this client's")
+                reply = incoming.finish(frames)
+                with self._lock:
+                    self._unanswered.discard(key)
+                self._mailbox.deliver(key, reply.error if reply.has_error() else reply.content)
+                latest = key
+        except WireError as error:
+            self._reject(printable(str(error)))
+        except grpc.RpcError:
+            pass  # the link broke
+        finally:
+            self.end(grpc.StatusCode.UNAVAILABLE, "the connection was lost")
+
+    def _reject(self, reason: str) -> None:
+        """Breaking the protocol is a fault, not an absence: it must not hold up the quorum."""
+        with self._lock:
+            if self.ending:
+                return
+            log.warning("Disconnected %s: %s", self.name, reason)
+            for key in self._unanswered:
+                self._mailbox.deliver(key, Error(ErrorCode.UNKNOWN, reason))
+            self._unanswered.clear()
+        self.end(grpc.StatusCode.INVALID_ARGUMENT, reason)

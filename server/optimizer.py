@@ -1,0 +1,83 @@
+"""Builds torch optimizers from settings, feeds them flat gradients and stores their state."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from fedsieve.common.errors import InputError
+from fedsieve.common.files import Arrays
+from fedsieve.common.plugins import resolve
+from fedsieve.common.settings import OptimizerSettings
+from fedsieve.common.weights import FlatModel, unflatten
+
+_OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
+    name: kind
+    for name, kind in vars(torch.optim).items()
+    if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
+}
+_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done: 1 - done,
+    "constant": lambda done: 1,
+}
+
+
+def build_optimizer(
+    model: nn.Module, settings: OptimizerSettings, rounds: int
+) -> tuple[Optimizer, LambdaLR]:
+    name = next((n for n in _OPTIMIZERS if n.lower() == settings.name.lower()), settings.name)
+    kind = resolve(name, _OPTIMIZERS, "optimizer")
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        optimizer = kind(trainable, lr=settings.learning_rate, **settings.options)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"optimizer.options: {error}") from error
+    schedule = _SCHEDULES[settings.schedule]
+    return optimizer, LambdaLR(optimizer, lambda step: schedule(step / rounds))
+
+
+def learning_rate(optimizer: Optimizer) -> float:
+    return float(optimizer.param_groups[0]["lr"])
+
+
+def take_step(optimizer: Optimizer, flat: FlatModel, gradient: Tensor) -> None:
+    parts = unflatten(gradient, flat.trainable)
+    sparse = isinstance(optimizer, torch.optim.SparseAdam)
+
+    def set_gradients() -> float:  # as a closure, because LBFGS accepts nothing else
+        for parameter, part in zip(flat.trainable, parts, strict=True):
+            part = part.to(parameter.dtype)
+            # An unused parameter has no gradient, so weight decay must leave it alone.
+            parameter.grad = (part.to_sparse() if sparse else part) if part.numpy().any() else None
+        return 0.0
+
+    optimizer.step(set_gradients)
+    optimizer.zero_grad()
+
+
+def split_state(state: Any, arrays: Arrays) -> Any:
+    """Turn a `state_dict` into JSON values, moving its tensors to `arrays`: no pickle is needed."""
+    if isinstance(state, Tensor):
+        name = str(len(arrays))
+        arrays[name] = state.detach().numpy()
+        return {"tensor": name}
+    if isinstance(state, dict):
+        return {"items": [[key, split_state(value, arrays)] for key, value in state.items()]}
+    if isinstance(state, list | tuple):
+        return [split_state(value, arrays) for value in state]
+    return state
+
+
+def join_state(tree: Any, arrays: Arrays) -> Any:
+    if isinstance(tree, list):
+        return [join_state(value, arrays) for value in tree]
+    if not isinstance(tree, dict):
+        return tree
+    if "tensor" in tree:
+        return torch.tensor(arrays[tree["tensor"]])
+    return {key: join_state(value, arrays) for key, value in tree["items"]}

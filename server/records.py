@@ -1,0 +1,114 @@
+"""What a run stores about itself. docs/files.md describes the formats."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from fedsieve.common.data import Schema
+from fedsieve.common.files import FORMAT
+from fedsieve.common.messages import Standing
+from fedsieve.server.audit import AuditReport
+from fedsieve.server.audit.prior import Estimate
+from fedsieve.server.audit.verdict import Verdict
+from fedsieve.server.rules.selection import BY_RANK
+from fedsieve.server.strategy import RoundReport
+
+
+class Manifest(BaseModel):
+    """run.json: what must stay the same when a run is resumed."""
+
+    format: int = FORMAT
+    run: str
+    settings: dict[str, Any]
+    data: dict[str, str]
+
+
+class RoundLine(RoundReport):
+    """A line of rounds.jsonl."""
+
+    format: int = FORMAT
+    accuracy: float | None = None
+
+
+class Tally(BaseModel):
+    """How many rounds went each way for one client."""
+
+    trusted: int = 0
+    suspect: int = 0
+    by_rank: int = 0
+    """Of the suspect rounds, those in which it was not far from the others."""
+    rejected: int = 0
+    missing: int = 0
+
+    @property
+    def asked(self) -> int:
+        return self.trusted + self.suspect + self.rejected + self.missing
+
+
+def count_round(tallies: dict[str, Tally], report: RoundReport) -> None:
+    for outcome in ("trusted", "suspect", "rejected", "missing"):
+        for name in getattr(report, outcome):
+            tally = tallies.get(name) or tallies.setdefault(name, Tally())
+            setattr(tally, outcome, getattr(tally, outcome) + 1)
+            tally.by_rank += report.suspect.get(name) == BY_RANK
+
+
+class ClientSummary(Tally):
+    samples: int
+    withdrawn: int
+
+
+class CycleAudit(AuditReport):
+    cycle: int
+    accuracy: float
+    shadow_withdrawn: int = 0
+    shadow_admitted: int = 0
+    """The server's own changes after this audit."""
+
+
+class Progress(BaseModel):
+    """The part of a checkpoint that is not tensors."""
+
+    cycle: int = 0
+    round: int = 0
+    """How many of this cycle's rounds are done."""
+    holders: list[str] = []
+    tallies: dict[str, Tally] = {}
+    cycle_tallies: dict[str, Tally] = {}
+    unchanged_rounds: int = 0
+    standings: dict[str, Standing] = {}
+    audits: list[CycleAudit] = []
+    estimate: Estimate | None = None
+    rounds_bytes: int = 0
+    """The length of rounds.jsonl at this point."""
+    training: Any = None
+    """The strategy's state and the draws so far, as `split_state` gives them."""
+
+
+class ModelNote(BaseModel):
+    """What a model file says of itself."""
+
+    model: str
+    data_schema: Schema
+    verdict: Verdict | Literal["skipped"]
+
+
+class Summary(BaseModel):
+    """summary.json"""
+
+    format: int = FORMAT
+    verdict: Verdict | Literal["skipped"]
+    accuracy: float
+    audits: list[CycleAudit]
+    clients: dict[str, ClientSummary]
+    rounds: int
+    unchanged_rounds: int
+    settings: dict[str, Any]
+
+    @property
+    def released(self) -> bool:
+        return self.verdict in ("passed", "skipped")
+
+    @property
+    def model_file(self) -> str:
+        return "model.safetensors" if self.released else "unreleased.safetensors"

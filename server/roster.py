@@ -1,0 +1,190 @@
+"""A view of any Flower Grid that shows only the clients who are ready to train."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedsieve.common.errors import printable
+from fedsieve.common.messages import JOIN, REVISE, Offer, Standing, note_of, pack
+from fedsieve.server.grids.base import BaseGrid, is_absence, node_names
+from fedsieve.server.patience import Patience
+
+log = logging.getLogger(__name__)
+
+# Joining reads a client's data and revising scores it, which may take far longer than a round.
+_ENROLMENT_DEADLINES = 10
+_REJOIN_PAUSE = 1.0
+_REFUSAL_PAUSE = 5.0
+_FOREIGN_POLL = 0.1
+_REMINDER = 30.0
+
+
+@dataclass
+class _Request:
+    node: int
+    name: str
+    kind: str
+    expires: float
+
+
+class Roster(BaseGrid):
+    """Enrols each client in the background: it joins, then applies each revision that it lacks.
+
+    A client that leaves must enrol again, and one that owes a reply is sent nothing more.
+    `revision_for(number, name)` gives a revision's content, and `revisions` how many are required.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        offer: Offer,
+        revision_for: Callable[[int, str], RecordDict],
+        *,
+        faulty: int,
+        deadline: float,
+    ) -> None:
+        self.revisions = 0
+        self.standings: dict[str, Standing] = {}
+        """The latest from every client that has joined, present or not."""
+        self._grid = grid
+        self._offer = pack(offer)
+        self._revision_for = revision_for
+        self._faulty = faulty
+        self._deadline = deadline
+        self._patience = Patience(deadline)
+        self._connected: dict[int, str] = {}
+        self._applied: dict[int, int] = {}
+        self._requests: dict[str, _Request] = {}
+        self._not_before: dict[int, float] = {}
+        self._known: set[str] = set()
+
+    def names(self) -> dict[int, str]:
+        self._refresh()
+        busy = {request.node for request in self._requests.values()}
+        return {
+            node: name
+            for node, name in self._connected.items()
+            if self._applied.get(node, -1) >= self.revisions and node not in busy
+        }
+
+    def gather(self, *, wanted: int, wait: float, known: Iterable[str] = ()) -> list[str]:
+        """Wait up to `wait` seconds for `wanted` clients, and for as long as it takes for a quorum."""
+        self._known.update(known)
+        quorum, start = 2 * self._faulty + 1, time.monotonic()
+        said, remind_at = "", start + 5
+        while True:
+            ready, now = sorted(self.names().values()), time.monotonic()
+            needed = max(quorum, wanted if now - start < wait else 0)
+            if len(ready) >= needed:
+                return ready
+            absent = ", ".join(sorted(self._known.difference(ready))) or "clients to join"
+            news = f"Waiting for {absent}: {len(ready)} ready, {needed} needed"
+            if now > remind_at or (said and news != said):
+                log.warning("%s", news)
+                said, remind_at = news, now + _REMINDER
+            self.wait(self._requests, 0.05)
+
+    def present(self) -> int:
+        return len(self._connected)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        messages = list(messages)
+        ids = list(self._grid.push_messages(messages))
+        for message, key in zip(messages, ids, strict=False):
+            if key:  # a SuperLink gives None if the node has just left
+                asked = message.metadata
+                node, expires = asked.dst_node_id, time.monotonic() + asked.ttl
+                name = self._connected.get(node, str(node))
+                self._requests[key] = _Request(node, name, asked.message_type, expires)
+        return [key for key in ids if key]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        ids = list(message_ids)
+        replies = list(self._grid.pull_messages(ids)) if ids else []
+        for reply in replies:
+            request = self._requests.pop(reply.metadata.reply_to_message_id, None)
+            if request and is_absence(reply):
+                self._applied.pop(request.node, None)
+            elif request and request.kind in (JOIN, REVISE):
+                self._note_standing(request, reply)
+        return replies
+
+    def wait(self, message_ids: Collection[str], timeout: float) -> None:
+        if isinstance(self._grid, BaseGrid):
+            self._grid.wait(message_ids, timeout)
+        else:
+            time.sleep(min(timeout, _FOREIGN_POLL))
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        """Once all but f have answered, and a quorum, wait for the rest only as patience allows."""
+        start = time.monotonic()
+        deadline = start + (timeout or self._deadline)
+        awaited = {key: self._requests[key].node for key in self.push_messages(messages)}
+        asked, replies, answers = list(awaited.values()), [], 0
+        enough_at: float | None = None
+        while awaited:
+            arrived, now = self.pull_messages(awaited), time.monotonic()
+            if enough_at is not None:
+                self._patience.spend(awaited.values(), now - enough_at)
+                enough_at = now
+            for reply in arrived:
+                awaited.pop(reply.metadata.reply_to_message_id, None)
+                replies.append(reply)
+                answers += not is_absence(reply)
+            if enough_at is None and answers > 2 * self._faulty and len(awaited) <= self._faulty:
+                enough_at = now
+                self._patience.earn(asked, now - start)
+            allowed = math.inf if enough_at is None else self._patience.longest(awaited.values())
+            left = min(deadline - now, allowed)
+            if left <= 0:
+                break
+            self.wait(awaited, min(left, 1))
+        return replies
+
+    def _refresh(self) -> None:
+        before, self._connected = self._connected, node_names(self._grid)
+        for node in before.keys() - self._connected.keys():
+            log.warning("%s left", before[node])
+        self.pull_messages(self._requests)  # a late gradient is stale, and is dropped here
+        self._applied = {n: count for n, count in self._applied.items() if n in self._connected}
+        now = time.monotonic()
+        self._requests = {key: r for key, r in self._requests.items() if now < r.expires}
+        busy = {request.node for request in self._requests.values()}
+        for node, name in self._connected.items():
+            applied = self._applied.get(node)
+            if node in busy:
+                continue
+            if applied is None and now >= self._not_before.get(node, 0):
+                self._not_before[node] = now + _REJOIN_PAUSE
+                self._ask(node, JOIN, self._offer)
+            elif applied is not None and applied < self.revisions:
+                self._ask(node, REVISE, self._revision_for(applied, name))
+
+    def _ask(self, node: int, kind: str, content: RecordDict) -> None:
+        ttl = _ENROLMENT_DEADLINES * self._deadline
+        self.push_messages([Message(content, node, kind, ttl=ttl)])
+
+    def _note_standing(self, request: _Request, reply: Message) -> None:
+        node, name = request.node, request.name
+        try:
+            if reply.has_error():
+                raise ValueError(reply.error.reason)
+            standing = note_of(reply, Standing)
+            if request.kind == REVISE and len(standing.withdrawn) <= self._applied.get(node, -1):
+                raise ValueError("it did not apply the revision")
+        except ValueError as error:
+            log.warning("Refused %s: %s", name, printable(str(error)))
+            self._applied.pop(node, None)
+            self._not_before[node] = time.monotonic() + _REFUSAL_PAUSE
+            return
+        if request.kind == JOIN:
+            log.info("%s joined with %d samples", name, standing.samples)
+        self._known.add(name)
+        self._applied[node], self.standings[name] = len(standing.withdrawn), standing

@@ -1,0 +1,252 @@
+"""The Flower Strategy."""
+
+import copy
+import logging
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import DEFAULT_TTL, ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+from pydantic import BaseModel
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from fedsieve.common.data import Samples
+from fedsieve.common.errors import RunError
+from fedsieve.common.files import Arrays
+from fedsieve.common.learner import Learner, Work
+from fedsieve.common.messages import TRAIN, pack
+from fedsieve.common.seeds import generator
+from fedsieve.common.settings import Recipe, default_max_faulty
+from fedsieve.common.task import Loss, cross_entropy
+from fedsieve.common.weights import BUFFERS, FlatModel
+from fedsieve.server.grids.base import node_names
+from fedsieve.server.optimizer import learning_rate, take_step
+from fedsieve.server.rules import Rule, Sieve
+from fedsieve.server.validation import validate
+
+log = logging.getLogger(__name__)
+
+
+class RoundReport(BaseModel):
+    """What became of each client that was asked, by name."""
+
+    cycle: int
+    round: int
+    learning_rate: float
+    trusted: list[str] = []
+    suspect: dict[str, str] = {}
+    rejected: dict[str, str] = {}
+    missing: list[str] = []
+    deviations: dict[str, float] = {}
+    unchanged: str | None = None
+    """Why the round took no step, if it took none."""
+
+
+class TrustedGradient(Strategy):
+    """Steps `optimizer`, which holds `model`'s parameters, with the mean of trusted gradients.
+
+    `anchor` is data that the server holds, and `loss` the per-sample loss to use on it. Training
+    waits for `min_clients`, and asks all clients unless `clients_per_round` is set. The config
+    of a round may give `seed`, `cycle`, `run` and `ttl`. `report` describes the latest round.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        *,
+        rule: Rule | None = None,
+        schedule: LRScheduler | None = None,
+        recipe: Recipe | None = None,
+        anchor: Samples | None = None,
+        loss: Loss = cross_entropy,
+        min_clients: int = 3,
+        clients_per_round: int | None = None,
+    ) -> None:
+        self.flat = FlatModel(model)
+        self.optimizer = optimizer
+        self.rule = rule or Sieve()
+        self.schedule = schedule
+        self.recipe = recipe or Recipe()
+        self.min_clients = min_clients
+        self.clients_per_round = clients_per_round
+        self.report: RoundReport | None = None
+        # A copy, so that the anchor's samples never touch the model's running statistics.
+        self._anchor = (
+            Learner(copy.deepcopy(model), anchor, name="anchor", loss=loss) if anchor else None
+        )
+        self._anchor_gradient: Tensor | None = None
+        self._published: ArrayRecord | None = None
+        self._federation_size = min_clients
+        self._asked: dict[int, str] = {}
+        self._work = Work()
+
+    @property
+    def max_faulty(self) -> int:
+        """The sieve's f. A default follows the most clients ever seen, not those sampled."""
+        if not isinstance(self.rule, Sieve):
+            return 0
+        given = self.rule.max_faulty
+        return default_max_faulty(self._federation_size) if given is None else given
+
+    @property
+    def quorum(self) -> int:
+        return 2 * self.max_faulty + 1
+
+    def summary(self) -> None:
+        log.info("%s, %s, %s", self.rule, type(self.optimizer).__name__, self.recipe)
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if arrays is not self._published:
+            self.flat.model.load_state_dict(arrays.to_torch_state_dict())
+        self._work = Work.model_validate(
+            {key: config[key] for key in ("seed", "cycle", "run") if key in config}
+            | self.recipe.model_dump()
+            | {"round": server_round, "learning_rate": learning_rate(self.optimizer)}
+        )
+        self._asked = self._sample(self._await_clients(grid))
+        content = pack(self._work, self.flat.export())
+        ttl = config.get("ttl", DEFAULT_TTL)
+        assert isinstance(ttl, int | float)
+        return [Message(content, n, TRAIN, group_id=self._group, ttl=ttl) for n in self._asked]
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        work, names = self._work, self._asked
+        examples = work.batch_size * work.local_steps
+        valid, rejected = validate(
+            replies, asked=names, group=self._group, examples=examples, flat=self.flat
+        )
+        report = self.report = RoundReport(
+            cycle=work.cycle,
+            round=server_round,
+            learning_rate=work.learning_rate,
+            rejected={names[node]: reason for node, reason in rejected.items()},
+            missing=[name for n, name in names.items() if n not in valid and n not in rejected],
+        )
+        for name, reason in report.rejected.items():
+            log.warning("Rejected the reply of %s: %s", name, reason)
+
+        if len(valid) + len(rejected) < self.quorum or len(valid) <= self.max_faulty:
+            report.unchanged = f"too few valid replies ({len(valid)}) for f = {self.max_faulty}"
+        else:
+            self._update({names[node]: arrays for node, arrays in valid.items()}, report)
+
+        counts = ("trusted", "suspect", "rejected", "missing")
+        metrics = MetricRecord({name: len(getattr(report, name)) for name in counts})
+        if report.unchanged:
+            log.warning("The round changed nothing: %s", report.unchanged)
+            return None, metrics
+        self._published = ArrayRecord(self.flat.model.state_dict())
+        return self._published, metrics
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """No client's word on accuracy can be trusted: pass `evaluate_fn` to `start` instead."""
+        return []
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model": self.flat.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "schedule": self.schedule.state_dict() if self.schedule else None,
+            "anchor": self._anchor_gradient,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.flat.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        if self.schedule:
+            self.schedule.load_state_dict(state["schedule"])
+        self._anchor_gradient = state["anchor"]
+
+    @property
+    def _group(self) -> str:
+        return f"{self._work.cycle}.{self._work.round}"
+
+    def _await_clients(self, grid: Grid) -> dict[int, str]:
+        announced = None
+        while True:
+            names = node_names(grid)
+            self._federation_size = max(self._federation_size, len(names))
+            needed = max(self.quorum, self.min_clients)
+            if len(names) >= needed:
+                return names
+            if len(names) != announced:
+                log.info("Waiting for %d clients; %d are here", needed, len(names))
+                announced = len(names)
+            time.sleep(0.1)
+
+    def _sample(self, names: dict[int, str]) -> dict[int, str]:
+        nodes = sorted(names)
+        if self.clients_per_round:
+            rng = generator(self._work.seed, self._work.cycle, self._work.round, "clients")
+            size = max(self.clients_per_round, self.quorum)
+            nodes = sorted(nodes[index] for index in rng.permutation(len(nodes))[:size])
+        return {node: names[node] for node in nodes}
+
+    def _update(self, replies: dict[str, Arrays], report: RoundReport) -> None:
+        rule = self.rule
+        if isinstance(rule, Sieve):
+            # This is under f only when rejected clients, who are faulty, made up the quorum.
+            rule = replace(rule, max_faulty=min(self.max_faulty, (len(replies) - 1) // 2))
+        gradients = torch.from_numpy(np.stack([arrays["gradient"] for arrays in replies.values()]))
+        selection = rule(gradients, anchor=self._next_anchor())
+
+        names, trusted = list(replies), selection.trusted.tolist()
+        report.deviations = dict(zip(names, selection.deviations.tolist(), strict=True))
+        for row, name in enumerate(names):
+            if trusted[row]:
+                report.trusted.append(name)
+            else:
+                report.suspect[name] = selection.reasons.get(row, "suspect")
+        if not report.trusted:
+            report.unchanged = "no gradient was trusted"
+            return
+        take_step(self.optimizer, self.flat, selection.mean)
+        if self.schedule:
+            self.schedule.step()
+        self.flat.load(
+            {
+                group: _median([replies[name][group] for name in report.trusted], current)
+                for group, current in self.flat.export(BUFFERS).items()
+            }
+        )
+
+    def _next_anchor(self) -> Tensor | None:
+        if not self._anchor:
+            return None
+        self._anchor.flat.load(self.flat.export())
+        work = self._work.model_copy(update={"batch_size": len(self._anchor.samples)})
+        self._anchor_gradient = self._anchor.gradient(work, self._anchor_gradient)
+        if not np.isfinite(self._anchor_gradient.numpy()).all():
+            raise RunError("training diverged: lower the learning rate")
+        return self._anchor_gradient
+
+
+def _median(rows: list[Any], current: Any) -> Any:
+    """A trusted gradient may come with false buffers, so take their median, which keeps integers.
+
+    Of two middle values, the one nearer the current value wins: one liar in two cannot move it far.
+    """
+    ordered = np.sort(rows, axis=0)
+    low, high = ordered[(len(rows) - 1) // 2], ordered[len(rows) // 2]
+    current = current.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return np.where(abs(low - current) <= abs(high - current), low, high)
