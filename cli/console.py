@@ -1,4 +1,4 @@
-"""The terminal: one console for log lines and the progress bar, so that neither garbles the other."""
+"""The terminal: one console for log lines and the progress bar, so neither garbles the other."""
 
 import logging
 import time

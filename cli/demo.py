@@ -13,10 +13,10 @@ _TEST, _SHADOW = 250, 1000
 _SETTINGS = {
     "clients": 7,
     "attack": "sign-flip",
-    "rounds": 600,
+    "rounds": 800,
     "budget": 0.3,
-    "rule": {"anchor_size": 50},
-    "audit": {"threshold": 0.1, "sealed": 0.85, "withdraw": 0.1},
+    "optimizer": {"learning_rate": 0.5},
+    "audit": {"threshold": 0.12, "cycles": 3, "sealed": 0.85, "withdraw": 0.1},
 }
 
 

@@ -42,7 +42,7 @@ RunFolder = Annotated[Path, Argument(metavar="DIR", help="A finished run's folde
 
 
 def _settings_flags(context: typer.Context, *others: str) -> dict[str, Any]:
-    """The command's flags under their settings' names, without the `others` that are not settings."""
+    """The command's flags under their settings' names, less the `others` that are no settings."""
     flags = {k: v for k, v in context.params.items() if k not in ("config", *others)}
     if flags.pop("no_audit", False):
         flags["audit.enabled"] = False

@@ -16,9 +16,10 @@ def verdict_lines(summary: Summary) -> list[str]:
     lines = [_HEADLINES[summary.verdict]]
     if summary.audits:
         last = summary.audits[-1]
+        confidence = summary.settings["audit"]["confidence"]
         lines.append(
             f"{last.reason[0].upper()}{last.reason[1:]} (threshold {last.threshold:g} on the "
-            f"{last.statistic} leakage, at {summary.settings['audit']['confidence']:.0%} confidence)."
+            f"{last.statistic} leakage, at {100 * confidence:g}% confidence)."
         )
         if last.holders_left_out:
             names = ", ".join(last.holders_left_out)

@@ -73,7 +73,7 @@ class _Site:
         self._loaded: dict[int, Participant] = {}
 
     def join(self, offer: Offer, context: Context) -> Participant:
-        participant = self._loaded.get(context.node_id)
+        participant = self._in_memory(context)
         if participant is None or participant.offer != offer:
             participant = self._load(offer, context)
             write_atomically(participant.folder / _OFFER, encode_stored(offer, {}))
@@ -81,13 +81,17 @@ class _Site:
         return participant
 
     def find(self, run: str, context: Context) -> Participant:
-        participant = self._loaded.get(context.node_id)
+        participant = self._in_memory(context)
         if participant and participant.offer.run == run:
             return participant
         path = self._settings_for(context).state / run / _OFFER
         if not path.exists():
             raise _NotReady("it has not joined")
         return self._load(read_stored(path, Offer)[0], context)
+
+    def _in_memory(self, context: Context) -> Participant | None:
+        participant = self._loaded.get(context.node_id)
+        return participant if participant and participant.ledger.is_current() else None
 
     def _load(self, offer: Offer, context: Context) -> Participant:
         settings, name = self._settings_for(context), context.node_config.get("name")

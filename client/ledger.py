@@ -23,6 +23,7 @@ class Ledger:
         self.withdrawn: Ids = np.empty(0, dtype=np.int64)
         self._path = path
         self._history = _History()
+        self._stamp = self._stamp_on_disk()
         if path.exists():
             self._history, arrays = read_stored(path, _History)
             self.planted, self.withdrawn = Samples(**under("planted", arrays)), arrays["withdrawn"]
@@ -43,6 +44,18 @@ class Ledger:
         arrays = prefixed("planted", planted.arrays()) | {"withdrawn": withdrawn}
         write_atomically(self._path, encode_stored(history, arrays), mode=0o600)
         self.planted, self.withdrawn, self._history = planted, withdrawn, history
+        self._stamp = self._stamp_on_disk()
+
+    def is_current(self) -> bool:
+        """False if another process has revised it: a simulation moves nodes between workers."""
+        return self._stamp == self._stamp_on_disk()
+
+    def _stamp_on_disk(self) -> tuple[int, int] | None:
+        try:
+            status = self._path.stat()
+        except FileNotFoundError:
+            return None
+        return status.st_mtime_ns, status.st_size
 
     def standing(self) -> Standing:
         return Standing(

@@ -66,7 +66,7 @@ class Checkpoint(BaseModel):
 
 
 class Standing(BaseModel):
-    """All that a client tells of its data: counts, and which of the server's samples it withdrew."""
+    """All that a client tells of its data: counts, and which shadow samples it withdrew."""
 
     samples: Count
     withdrawn: list[Count] = Field(max_length=100)

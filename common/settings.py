@@ -90,7 +90,7 @@ class AuditSettings(Section):
     error: str = "loss"
     targets: Input | None = None
     withdraw: Share = 0.05
-    admit: bool = True
+    admit: bool = False
 
     @model_validator(mode="after")
     def _fits_the_sampling(self) -> Self:
@@ -187,7 +187,7 @@ _PATHS = {"data", "shadow", "test", "state", "targets"}
 
 
 def load_settings(kind: type[S], config: Path | None, flags: Mapping[str, Any]) -> S:
-    """Read a TOML file, then apply the flags that were given; `audit.enabled` names a nested one."""
+    """Read a TOML file, then apply the flags given. A nested one is named as `audit.enabled`."""
     values: dict[str, Any] = {}
     if config:
         try:

@@ -68,7 +68,7 @@ class Federation:
 
     @property
     def max_reply_bytes(self) -> int:
-        """Room for a gradient with its buffers, or for a standing that lists every shadow sample."""
+        """Room for a gradient with its buffers, or a standing that lists every shadow sample."""
         layout = FlatModel(self._cycle.model).layout
         size = sum(dtype.itemsize * shape[0] for dtype, shape in layout.values())
         return 2**16 + max(size, 24 * len(self._shadow.samples))

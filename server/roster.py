@@ -73,7 +73,7 @@ class Roster(BaseGrid):
         }
 
     def gather(self, *, wanted: int, wait: float, known: Iterable[str] = ()) -> list[str]:
-        """Wait up to `wait` seconds for `wanted` clients, and for as long as it takes for a quorum."""
+        """Wait up to `wait` seconds for `wanted` clients, and without limit for a quorum."""
         self._known.update(known)
         quorum, start = 2 * self._faulty + 1, time.monotonic()
         said, remind_at = "", start + 5

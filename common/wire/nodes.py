@@ -1,4 +1,4 @@
-"""What Flower's own runtime does for a node: give it an id, and turn its exceptions into replies."""
+"""What Flower's own runtime does for a node: give it an id, and turn exceptions into replies."""
 
 import logging
 

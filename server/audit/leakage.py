@@ -51,7 +51,7 @@ class Gauge:
         return self._quantile(zip(shuffled, pooled - shuffled, strict=True), confidence)
 
     def upper(self, members: Counts, others: Counts, confidence: float) -> float:
-        """A bootstrap percentile. Fitting noise only raises leakage, so it errs on the safe side."""
+        """A bootstrap percentile. Fitting noise only raises leakage, so it errs high."""
 
         def resampled(counts: Counts) -> Counts:
             return self._rng.multinomial(counts.sum(), counts / counts.sum(), _RESAMPLES)

@@ -27,7 +27,7 @@ class Admission:
         self._lock = threading.Lock()
 
     def refresh(self) -> None:
-        """Pick up revocations made while the server runs. A bad file leaves the old list in force."""
+        """Pick up new revocations. A bad file leaves the old list in force."""
         try:
             self._revoked |= self._read()
             self._unreadable = False

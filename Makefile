@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# mypy and protoc need to see the folders under the name that they install as.
+SOURCES := $(VENV)/sources
+PACKAGES := common server client lab cli
+
+.PHONY: install demo test lint proto
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	mkdir -p $(SOURCES) && ln -sfn "$(CURDIR)" $(SOURCES)/fedsieve
+	touch $@
+
+demo: install
+	$(BIN)/fedsieve demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd $(SOURCES) && MYPYPATH=. ../bin/mypy --config-file fedsieve/pyproject.toml $(PACKAGES:%=-p fedsieve.%)
+	$(BIN)/lint-imports
+
+proto: install
+	$(BIN)/python -m grpc_tools.protoc -I $(SOURCES) --python_out=$(SOURCES) --pyi_out=$(SOURCES) \
+		fedsieve/common/wire/grid.proto
