@@ -1,12 +1,13 @@
 """The demo's data and settings. The demo itself is `run`."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fedsieve.cli.console import console
 from fedsieve.common.seeds import generator
-from fedsieve.common.settings import RunSettings
+from fedsieve.common.settings import RunSettings, load_settings
 
 _MISLABELLED = 0.1
 _TEST, _SHADOW = 250, 1000
@@ -20,11 +21,11 @@ _SETTINGS = {
 }
 
 
-def demo_settings(folder: Path, seed: int | None) -> RunSettings:
+def demo_settings(folder: Path, flags: dict[str, Any]) -> RunSettings:
     """Write the digits to `folder`, and give the settings that train on them."""
     from sklearn.datasets import load_digits
 
-    digits, rng = load_digits(), generator(seed or 0, "demo")
+    digits, rng = load_digits(), generator(flags.get("seed") or 0, "demo")
     order = rng.permutation(len(digits.target))
     x, y = digits.images[order], digits.target[order]
     parts = {
@@ -39,12 +40,14 @@ def demo_settings(folder: Path, seed: int | None) -> RunSettings:
             )
             y[wrong] = (y[wrong] + rng.integers(1, 10, len(wrong))) % 10
         np.savez(folder / f"{name}.npz", x=x[start:end], y=y[start:end])
+    given = {name: value for name, value in flags.items() if value is not None}
     paths = {name: folder / f"{name}.npz" for name in parts}
-    settings = RunSettings.model_validate(_SETTINGS | paths | {"seed": seed or 0})
+    settings = load_settings(RunSettings, None, _SETTINGS | paths | given)
     console.print(
-        f"Demo: scikit-learn's handwritten digits. client-{settings.clients} attacks, by flipping and "
-        f"scaling its gradient. Clean digits barely leak, so {_MISLABELLED:.0%} of the client and "
-        "shadow samples are mislabelled on purpose: models memorise odd records. So small a shadow "
-        f"set cannot prove the default threshold, so the demo sets {settings.audit.threshold:g}.\n"
+        f"Demo: scikit-learn's handwritten digits. client-{settings.clients} attacks, by flipping "
+        f"and scaling its gradient. Clean digits barely leak, so {_MISLABELLED:.0%} of the client "
+        "and shadow samples are mislabelled on purpose: models memorise odd records. So small a "
+        "shadow set cannot prove the default threshold on leakage, so the demo sets "
+        f"{settings.audit.threshold:g}.\n"
     )
     return settings

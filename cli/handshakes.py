@@ -26,7 +26,7 @@ _CAUSES = {
 @contextmanager
 def explained_handshakes() -> Iterator[None]:
     """Enter this before gRPC is imported. All else on standard error passes through."""
-    if "GRPC_VERBOSITY" in os.environ:  # the user wants gRPC's log as it is
+    if "GRPC_TRACE" in os.environ:  # the user wants gRPC's log as it is
         yield
         return
     os.environ["GRPC_VERBOSITY"] = "INFO"

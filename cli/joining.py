@@ -6,33 +6,24 @@ from pathlib import Path
 from fedsieve.cli.console import TIMESTAMP, show_logs
 from fedsieve.client import client_app, connect
 from fedsieve.common.data import read_dataset
-from fedsieve.common.settings import ClientSettings
+from fedsieve.common.settings import ClientProcessSettings
 from fedsieve.lab.attacks import attack_mod
 
 log = logging.getLogger(__name__)
 
 
 def run_client(
-    settings: ClientSettings,
-    address: str,
-    certificates: Path,
-    *,
-    attack: str | None,
-    give_up_after: float,
+    settings: ClientProcessSettings, address: str, certificates: Path, *, give_up_after: float
 ) -> None:
     show_logs(prefix=TIMESTAMP)
     # A bad file should be reported now, not when the server comes up.
     read_dataset(settings.data, label=settings.label, ignore=settings.ignore)
-    take_part(settings, address, certificates, attack, give_up_after)
+    take_part(settings, address, certificates, give_up_after=give_up_after)
     log.info("The run is over")
 
 
 def take_part(
-    settings: ClientSettings,
-    address: str,
-    certificates: Path,
-    attack: str | None,
-    give_up_after: float,
+    settings: ClientProcessSettings, address: str, certificates: Path, *, give_up_after: float
 ) -> None:
-    app = client_app(settings, mods=[attack_mod(attack)] if attack else [])
+    app = client_app(settings, mods=[attack_mod(settings.attack)] if settings.attack else [])
     connect(app, address, certificates, give_up_after=give_up_after)

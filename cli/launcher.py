@@ -18,16 +18,15 @@ from pydantic import BaseModel
 
 from fedsieve.cli.console import show_logs
 from fedsieve.common.errors import InputError, RunError
-from fedsieve.common.settings import ClientSettings
+from fedsieve.common.settings import ClientProcessSettings
 
 _MAX_RESTARTS = 3
 _GIVE_UP_SECONDS = 60
 
 
 class LocalClient(BaseModel):
-    settings: ClientSettings
+    settings: ClientProcessSettings
     certificates: Path
-    attack: str | None
 
 
 class Plan(BaseModel):
@@ -62,9 +61,9 @@ def _supervise(plan: Plan) -> None:
         for ready in wait([sys.stdin.fileno(), *running]):
             if ready not in running:
                 return
-            process, client, restarts = running.pop(ready)  # type: ignore[call-overload]
+            process, client, restarts = running.pop(ready)
             process.join()
-            if process.exitcode < 0 and restarts < _MAX_RESTARTS:
+            if (process.exitcode or 0) < 0 and restarts < _MAX_RESTARTS:
                 start(client, restarts + 1)
             elif process.exitcode:
                 return
@@ -80,7 +79,7 @@ def _be(client: LocalClient, plan: Plan) -> None:
     show_logs(prefix=f"{name}: ", level=logging.ERROR)
     try:
         take_part(
-            client.settings, plan.address, client.certificates, client.attack, _GIVE_UP_SECONDS
+            client.settings, plan.address, client.certificates, give_up_after=_GIVE_UP_SECONDS
         )
     except (InputError, RunError) as error:
         sys.exit(f"{name}: {error}")

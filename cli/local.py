@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from fedsieve.cli.console import show_logs
 from fedsieve.cli.launcher import LocalClient, Plan
-from fedsieve.common.settings import ClientSettings, RunSettings
+from fedsieve.common.settings import ClientProcessSettings, RunSettings
 
 if TYPE_CHECKING:
     from fedsieve.server import GrpcGrid
@@ -41,12 +41,10 @@ def run_locally(settings: RunSettings, out: Path, *, resume: bool) -> int:
         clients = [
             LocalClient(
                 certificates=folder / client,
-                attack=settings.attack if client in parties.attackers else None,
-                settings=ClientSettings(
+                settings=ClientProcessSettings(
                     data=folder / client / "data.npz",
                     state=out / "clients" / client,
-                    model=settings.model,
-                    budget=settings.budget,
+                    **parties.choices_of(client),
                 ),
             )
             for client in parties.clients

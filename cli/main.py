@@ -63,7 +63,9 @@ def demo(
 
     out = out or Path("runs", f"demo-{datetime.now():%Y%m%d-%H%M%S}")
     with TemporaryDirectory(prefix="fedsieve-") as folder:
-        raise typer.Exit(run_locally(demo_settings(Path(folder), seed), out, resume=resume))
+        raise typer.Exit(
+            run_locally(demo_settings(Path(folder), {"seed": seed}), out, resume=resume)
+        )
 
 
 @app.command()
@@ -138,13 +140,13 @@ def client(
     config: Config = None,
 ) -> None:
     """Take part in a run with this machine's data."""
-    from fedsieve.common.settings import ClientSettings, load_settings
+    from fedsieve.common.settings import ClientProcessSettings, load_settings
 
-    flags = _settings_flags(context, "server", "certs", "give_up_after", "attack")
-    settings = load_settings(ClientSettings, config, flags)
+    flags = _settings_flags(context, "server", "certs", "give_up_after")
+    settings = load_settings(ClientProcessSettings, config, flags)
     from fedsieve.cli.joining import run_client
 
-    run_client(settings, server, certs, attack=attack, give_up_after=give_up_after)
+    run_client(settings, server, certs, give_up_after=give_up_after)
 
 
 @app.command()
@@ -153,12 +155,13 @@ def provision(
     host: certs.Hosts = None,
     data: Annotated[Path | None, Option(help="Data to share out (default: the demo's).")] = None,
     label: Label = None,
+    clients: Clients = None,
     config: Config = None,
 ) -> None:
     """Make certificates, data and settings for a trial deployment, such as docker compose's."""
     from fedsieve.cli.provision import provision
 
-    provision(out, host or [], config, {"data": data, "label": label})
+    provision(out, host or [], config, {"data": data, "label": label, "clients": clients})
 
 
 @app.command()

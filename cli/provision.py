@@ -31,16 +31,11 @@ def provision(out: Path, hosts: Sequence[str], config: Path | None, flags: dict[
         if config or flags["data"]:
             settings = load_settings(RunSettings, config, flags)
         else:
-            settings = demo_settings(Path(folder), None)
+            settings = demo_settings(Path(folder), flags)
         parties = share_out(settings)
     write_parties(out, parties, hosts)
     for name in parties.clients:
-        own = {
-            "data": "data.npz",
-            "state": "state",
-            "model": settings.model,
-            "budget": settings.budget,
-        }
+        own = {"data": "data.npz", "state": "state"} | parties.choices_of(name)
         write_atomically(out / name / SETTINGS, tomli_w.dumps(own).encode())
     write_npz(out / "server" / "shadow.npz", parties.shadow)
     write_npz(out / "server" / "test.npz", parties.test)

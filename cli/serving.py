@@ -56,10 +56,9 @@ def serve(
         with live_progress(settings.rounds) as federation.on_event:
             context = Context(grid.run.run_id, SUPERLINK_NODE_ID, {}, RecordDict(), {})
             server_app(federation)(grid, context)
-        status = close_run(store.folder)
         # Clients are about to exit, and a supervisor that then stops us must not hide the verdict.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    return status
+        return close_run(store.folder)
 
 
 def _describe(settings: ServerSettings, holdings: Holdings) -> None:

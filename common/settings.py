@@ -129,6 +129,10 @@ class ClientSettings(PartySettings, BudgetSettings):
     state: Path
 
 
+class ClientProcessSettings(ClientSettings):
+    attack: str | None = None
+
+
 class ServerSettings(PartySettings):
     shadow: Input | None = None
     test: Input | None = None

@@ -82,7 +82,7 @@ def seeded(*key: int | str) -> Iterator[None]:
 def outputs_of(model: nn.Module, x: NDArray[np.float32]) -> Tensor:
     """In float64, where the losses of confident predictions still differ from zero."""
     model.eval()
-    batches = torch.from_numpy(x).split(_EVALUATION_BATCH)
+    batches = torch.split(torch.from_numpy(x), _EVALUATION_BATCH)
     return torch.cat([model(batch) for batch in batches]).double()
 
 

@@ -1,11 +1,12 @@
 """A model's state as a few flat vectors, which travel much faster than many small tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
 
 from fedsieve.common.files import Arrays
 
@@ -81,11 +82,11 @@ def flatten(tensors: Iterable[Tensor], dtype: torch.dtype) -> Tensor:
     return torch.cat([tensor.detach().reshape(-1).to(dtype) for tensor in tensors])
 
 
-def unflatten(vector: Tensor, like: list[Tensor]) -> list[Tensor]:
+def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     parts = torch.split(vector, [tensor.numel() for tensor in like])
     return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
 
 
 def as_tensor(array: np.ndarray[Any, Any]) -> Tensor:
     """A tensor to read from, without copying a message's read-only bytes."""
-    return torch.from_dlpack(array)
+    return from_dlpack(array)

@@ -2,11 +2,13 @@
 
 import logging
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from fedsieve.common.data import Dataset, Schema
 from fedsieve.common.errors import InputError
+from fedsieve.common.scores import Mask
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import RunSettings
 from fedsieve.server.holdings import Holdings, fingerprint, read
@@ -31,6 +33,11 @@ class Parties:
     def attackers(self) -> list[str]:
         count = (self.settings.attackers or 1) if self.settings.attack else 0
         return list(self.clients)[len(self.clients) - count :]
+
+    def choices_of(self, client: str) -> dict[str, Any]:
+        """The settings that a client chooses for itself."""
+        attack = {"attack": self.settings.attack} if client in self.attackers else {}
+        return {"model": self.settings.model, "budget": self.settings.budget} | attack
 
 
 def share_out(settings: RunSettings) -> Parties:
@@ -71,7 +78,7 @@ def share_out(settings: RunSettings) -> Parties:
 
 
 def _resolve_overlap(
-    settings: RunSettings, shadow: Dataset, held: np.ndarray
+    settings: RunSettings, shadow: Dataset, held: Mask
 ) -> tuple[RunSettings, Dataset]:
     """A shadow sample that a client holds is a member, and must never pass for a non-member."""
     membership = settings.audit.membership

@@ -67,12 +67,16 @@ class Cycle:
         """Run one round, again and again until a quorum answers."""
         strategy, quorum = self._strategy, self._settings.quorum
         while True:
-            roster.gather(wanted=quorum, wait=0)
+            roster.gather()
             messages = strategy.configure_train(number, self._arrays, self._config, roster)
             replies = list(roster.send_and_receive(messages))
-            if (answered := sum(not is_absence(reply) for reply in replies)) >= quorum:
+            answered = {reply.metadata.src_node_id for reply in replies if not is_absence(reply)}
+            if len(answered) >= quorum:
                 break
-            log.warning("Round %d had %d of the %d replies that it needs", number, answered, quorum)
+            silent = ", ".join(
+                name for node, name in strategy.asked.items() if node not in answered
+            )
+            log.warning("Waiting for %s: %d replied, %d needed", silent, len(answered), quorum)
         arrays, _ = strategy.aggregate_train(number, replies)
         self._arrays = arrays or self._arrays
         if number in self._draw_rounds:

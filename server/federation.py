@@ -110,7 +110,7 @@ class Federation:
         )
         roster.standings = progress.standings
         present = roster.gather(
-            wanted=settings.clients, wait=settings.network.join_wait, known=progress.holders
+            expected=settings.clients, wait=settings.network.join_wait, known=progress.holders
         )
         if not progress.holders:
             progress.holders = present
@@ -126,7 +126,7 @@ class Federation:
     def _train(self, roster: Roster) -> None:
         settings, progress = self._settings, self._progress
         roster.revisions = progress.cycle + 1
-        roster.gather(wanted=roster.present(), wait=settings.network.deadline)
+        roster.gather(wait=settings.network.deadline)
         due = time.monotonic() + settings.network.checkpoint_every
         for number in range(progress.round + 1, settings.rounds + 1):
             line = self._cycle.play(number, roster)

@@ -37,7 +37,11 @@ class Holdings:
 
     @classmethod
     def of(
-        cls, settings: ServerSettings, shadow: Dataset, test: Dataset, classes: Iterable[str] = ()
+        cls,
+        settings: ServerSettings,
+        shadow: Dataset,
+        test: Dataset,
+        classes: Iterable[str | int] = (),
     ) -> Self:
         """The classes are `settings.classes`, or else those of the server's data and `classes`."""
         membership = settings.audit.membership

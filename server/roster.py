@@ -61,6 +61,7 @@ class Roster(BaseGrid):
         self._applied: dict[int, int] = {}
         self._requests: dict[str, _Request] = {}
         self._not_before: dict[int, float] = {}
+        self._refused: set[int] = set()
         self._known: set[str] = set()
 
     def names(self) -> dict[int, str]:
@@ -72,13 +73,17 @@ class Roster(BaseGrid):
             if self._applied.get(node, -1) >= self.revisions and node not in busy
         }
 
-    def gather(self, *, wanted: int, wait: float, known: Iterable[str] = ()) -> list[str]:
-        """Wait up to `wait` seconds for `wanted` clients, and without limit for a quorum."""
+    def gather(self, *, wait: float = 0, expected: int = 0, known: Iterable[str] = ()) -> list[str]:
+        """Wait without limit for a quorum, and give the names of those who are ready.
+
+        For `wait` seconds, also wait for all who are enrolling, and for `expected` clients.
+        """
         self._known.update(known)
         quorum, start = 2 * self._faulty + 1, time.monotonic()
         said, remind_at = "", start + 5
         while True:
             ready, now = sorted(self.names().values()), time.monotonic()
+            wanted = max(expected, len(self._connected.keys() - self._refused))
             needed = max(quorum, wanted if now - start < wait else 0)
             if len(ready) >= needed:
                 return ready
@@ -88,9 +93,6 @@ class Roster(BaseGrid):
                 log.warning("%s", news)
                 said, remind_at = news, now + _REMINDER
             self.wait(self._requests, 0.05)
-
-    def present(self) -> int:
-        return len(self._connected)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         messages = list(messages)
@@ -182,9 +184,11 @@ class Roster(BaseGrid):
         except ValueError as error:
             log.warning("Refused %s: %s", name, printable(str(error)))
             self._applied.pop(node, None)
+            self._refused.add(node)
             self._not_before[node] = time.monotonic() + _REFUSAL_PAUSE
             return
         if request.kind == JOIN:
             log.info("%s joined with %d samples", name, standing.samples)
         self._known.add(name)
+        self._refused.discard(node)
         self._applied[node], self.standings[name] = len(standing.withdrawn), standing

@@ -85,7 +85,7 @@ class TrustedGradient(Strategy):
         self._anchor_gradient: Tensor | None = None
         self._published: ArrayRecord | None = None
         self._federation_size = min_clients
-        self._asked: dict[int, str] = {}
+        self.asked: dict[int, str] = {}
         self._work = Work()
 
     @property
@@ -113,16 +113,16 @@ class TrustedGradient(Strategy):
             | self.recipe.model_dump()
             | {"round": server_round, "learning_rate": learning_rate(self.optimizer)}
         )
-        self._asked = self._sample(self._await_clients(grid))
+        self.asked = self._sample(self._await_clients(grid))
         content = pack(self._work, self.flat.export())
         ttl = config.get("ttl", DEFAULT_TTL)
         assert isinstance(ttl, int | float)
-        return [Message(content, n, TRAIN, group_id=self._group, ttl=ttl) for n in self._asked]
+        return [Message(content, n, TRAIN, group_id=self._group, ttl=ttl) for n in self.asked]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        work, names = self._work, self._asked
+        work, names = self._work, self.asked
         examples = work.batch_size * work.local_steps
         valid, rejected = validate(
             replies, asked=names, group=self._group, examples=examples, flat=self.flat

@@ -92,7 +92,8 @@ def _separate_header(path: Path, lines: Lines, label: str | None) -> tuple[list[
     if len(lines) < 2:
         raise InputError(f"{path} needs a header and a row, or several rows")
     first, *rest = lines.values()
-    columns = [set(map(canonical, column)) for column in zip(*rest[:_PREVIEW], strict=True)]
+    preview = [cells for cells in rest[:_PREVIEW] if cells != first] or rest[:1]
+    columns = [set(map(canonical, column)) for column in zip(*preview, strict=True)]
     numeric = [all(is_numeral(c) or is_missing(c) for c in cells) for cells in columns]
     heads = [canonical(cell) for cell in first]
     names_numbers = any(

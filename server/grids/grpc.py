@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Self, cast
 
 import grpc
 from cryptography import x509
@@ -138,7 +138,7 @@ class GrpcGrid(BaseGrid):
             context.abort(*link.ending)
 
     def _admit(self, context: grpc.ServicerContext) -> Link:
-        (pem,) = context.auth_context()["x509_pem_cert"]
+        (pem,) = cast(list[bytes], context.auth_context()["x509_pem_cert"])
         certificate = x509.load_pem_x509_certificate(pem)
         name = name_in(certificate)
         if self._admission.too_frequent(name):

@@ -76,14 +76,15 @@ def _clipping(norms: Floats, faulty: int) -> Floats:
     """Shorten the longest gradients to the next norm: at least f of them, as n > 2f."""
     count = len(norms)
     limit = np.sort(norms)[count - 1 - 2 * faulty * (count - faulty) // count]
-    return np.divide(limit, norms, out=np.ones(count), where=norms > limit)
+    return np.asarray(np.divide(limit, norms, out=np.ones(count), where=norms > limit))
 
 
 def _deviations(products: Floats, scales: Floats, trusted: Mask) -> Floats:
     """Each gradient's distance, as it was sent, from the mean of the clipped trusted ones."""
     weights = trusted * scales / trusted.sum()
     with_mean = products @ weights
-    return np.sqrt(np.maximum(products.diagonal() - 2 * with_mean + weights @ with_mean, 0))
+    squares: Floats = products.diagonal() - 2 * with_mean + weights @ with_mean
+    return np.sqrt(np.maximum(squares, 0))
 
 
 def _anchor_costs(gram: Floats, scales: Floats) -> Floats:

@@ -1,0 +1,365 @@
+"""The train-audit-retrain loop, in memory."""
+
+import csv
+import errno
+import os
+
+import numpy as np
+import pytest
+import torch
+from flwr.clientapp import ClientApp
+from safetensors.numpy import load_file
+from support import InMemory, assert_each_round_once, blobs, rounds_of, save_blobs
+
+from fedsieve.client import app as client_module
+from fedsieve.common.data import Samples
+from fedsieve.common.data.dataset import MEMBER
+from fedsieve.common.errors import InputError, RunError
+from fedsieve.common.learner import Learner
+from fedsieve.common.messages import Standing, note_of
+from fedsieve.lab.attacks import attack_mod
+from fedsieve.server import MemoryGrid
+from fedsieve.server.audit import leakage
+from fedsieve.server.records import RoundLine
+
+
+@pytest.fixture(autouse=True)
+def fewer_resamples(monkeypatch):
+    monkeypatch.setattr(leakage, "_RESAMPLES", 200)
+
+
+def leaky(folder, *, audit=None, **settings):
+    folder.mkdir(exist_ok=True)
+    defaults = {
+        "data": save_blobs(folder / "data.npz", 1500, noise=0.6),
+        "clients": 4,
+        "rounds": 120,
+        "training": {"batch_size": 128, "momentum": 0.5},
+        "optimizer": {"name": "adam", "learning_rate": 0.02},
+        "audit": {"threshold": 0.02, "cycles": 3, "references": 2} | (audit or {}),
+    }
+    return InMemory(folder, **defaults | settings)
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The ids of all samples that reached each client's model in training, by cycle."""
+    seen, gradient = {}, Learner.gradient
+
+    def watched(learner, work, previous=None):
+        def note(outputs, y):
+            seen.setdefault((learner.name, work.cycle), set()).update(
+                Samples.of(inputs.pop(), y).ids
+            )
+            return loss(outputs, y)
+
+        if not learner.name.startswith("client"):
+            return gradient(learner, work, previous)
+        inputs, loss, learner.loss = [], learner.loss, note
+        with learner.flat.model.register_forward_pre_hook(lambda _, x: inputs.append(x[0])):
+            result = gradient(learner, work, previous)
+        learner.loss = loss
+        return result
+
+    monkeypatch.setattr(Learner, "gradient", watched)
+    return seen
+
+
+def withdrawn_at(run, name):
+    (ledger,) = run.client_settings[name].state.glob("*/ledger.safetensors")
+    return set(load_file(ledger)["withdrawn"])
+
+
+def test_a_withdrawn_sample_is_in_no_later_batch(tmp_path, batches):
+    run, after_first_revision = leaky(tmp_path, audit={"admit": True}), {}
+
+    def on_event(event):
+        if isinstance(event, RoundLine) and (event.cycle, event.round) == (1, 1):
+            after_first_revision.update({n: withdrawn_at(run, n) for n in run.client_settings})
+
+    summary = run.run(on_event=on_event)
+    assert [audit.verdict for audit in summary.audits] == ["leaking"] * 3
+    assert summary.audits[-1].leakage < summary.audits[0].leakage
+    for name, first in after_first_revision.items():
+        assert first < withdrawn_at(run, name)
+        assert batches[name, 0] - batches[name, 1] == first
+        assert not withdrawn_at(run, name) & batches[name, 2]
+
+    shadow = run.parties.holdings.shadow
+    trained = [set().union(*(batches[n, cycle] for n in run.client_settings)) for cycle in range(3)]
+    assert trained[0] & set(shadow.samples.ids) == set(shadow.samples.ids[shadow.member])
+    admitted = trained[1] - trained[0]
+    assert len(admitted) == summary.audits[0].shadow_admitted > 0
+    assert admitted <= set(shadow.samples.ids[~shadow.member & ~shadow.sealed])
+    assert (run.out / "unreleased.safetensors").exists()
+    assert not (run.out / "model.safetensors").exists()
+    assert not (run.out / "state").exists()
+
+
+def test_retraining_starts_afresh(tmp_path):
+    sent = {}
+
+    def watch(message, context, honest):
+        reply = honest(message, context)
+        sent[message.metadata.group_id] = [
+            content["arrays"][key].numpy()
+            for content, key in ((message.content, "trainable"), (reply.content, "gradient"))
+        ]
+        return reply
+
+    leaky(tmp_path, mods={"client-1": [watch]}, audit={"cycles": 2}).run()
+    np.testing.assert_array_equal(sent["0.1"][0], sent["1.1"][0])
+    assert np.linalg.norm(sent["1.1"][1]) == pytest.approx(np.linalg.norm(sent["0.1"][1]), rel=0.3)
+
+
+def test_no_audit_trains_on_the_same_samples(tmp_path):
+    audited, skipped = (
+        leaky(tmp_path / "a", audit={"cycles": 1}),
+        leaky(tmp_path / "b", audit={"enabled": False}),
+    )
+    assert (audited.run().verdict, skipped.run().verdict) == ("leaking", "skipped")
+    np.testing.assert_equal(
+        load_file(audited.out / "unreleased.safetensors"),
+        load_file(skipped.out / "model.safetensors"),
+    )
+
+
+def test_a_model_that_does_not_leak_passes_at_once(tmp_path):
+    data = save_blobs(tmp_path / "data.npz", 15_000)
+    summary = InMemory(tmp_path, data=data, model="linear", rounds=30).run()
+    assert [(audit.verdict, audit.prior) for audit in summary.audits] == [("passed", 0.5)]
+    assert summary.accuracy > 0.95
+
+
+def test_an_attackers_planted_samples_are_left_out(tmp_path):
+    run = leaky(
+        tmp_path, clients=5, mods={"client-2": [attack_mod("sign-flip")]}, audit={"cycles": 1}
+    )
+    assert run.run().audits[0].holders_left_out == ["client-2"]
+
+
+def test_only_counts_and_the_servers_own_ids_leave_a_client(tmp_path):
+    run, standings = leaky(tmp_path, audit={"cycles": 2}), []
+    apps = run.apps()
+
+    class Tapped(ClientApp):
+        def __call__(self, message, context):
+            reply = apps[context.node_config["name"]](message, context)
+            if message.metadata.message_type == "train":
+                assert {k: set(r) for k, r in reply.content.items()} == {
+                    "arrays": {"gradient"},
+                    "metrics": {"num-examples"},
+                }
+            elif reply.content:
+                assert set(reply.content) == {"note"}
+                standings.append(note_of(reply, Standing))
+            return reply
+
+    assert run.run(MemoryGrid(dict.fromkeys(apps, Tapped()))).unchanged_rounds == 0
+    told = {sample for standing in standings for sample in standing.withdrawn_shadow}
+    assert told
+    assert told <= set(run.parties.holdings.shadow.samples.ids)
+
+
+def brier(outputs, labels):
+    return (outputs.softmax(1) - torch.eye(outputs.shape[1])[labels]).square().sum(1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"draws": 3, "statistic": "median", "sampling": "stratified"},
+        {"error": "test_federation:brier", "score": "difference", "sampling": "random"},
+        {"statistic": "max", "sampling": "list", "reference_rows": [list(range(700))]},
+    ],
+)
+def test_other_ways_to_audit_find_the_leak_too(tmp_path, options):
+    (audit,) = leaky(tmp_path, audit={"cycles": 1} | options).run().audits
+    assert audit.verdict == "leaking"
+    assert audit.statistics["min"] <= audit.statistics["median"] <= audit.statistics["max"]
+
+
+def test_given_targets_get_posteriors(tmp_path):
+    held = leaky(tmp_path / "probe").parties.clients["client-1"]
+    x, y = blobs(len(held), seed=5, noise=0.6)
+    np.savez(tmp_path / "targets.npz", x=[*held.x, *x], y=[*held.labels.astype(int), *y])
+    run = leaky(tmp_path, audit={"cycles": 1, "targets": tmp_path / "targets.npz"})
+    assert run.run().audits[0].target_statistics["mean"] > 0.05
+    with (run.out / "targets.csv").open() as file:
+        members, others = np.split(
+            np.array([float(r["posterior"]) for r in csv.DictReader(file)]), 2
+        )
+    assert members.mean() > others.mean() + 0.15
+
+
+@pytest.mark.parametrize("membership", ["planted", "given", "unknown"])
+def test_a_shadow_set_that_overlaps_the_clients_data(tmp_path, membership):
+    (x, y), (other_x, other_y) = blobs(600, seed=1, noise=0.6), blobs(300, seed=2, noise=0.6)
+    np.savez(tmp_path / "own.npz", x=x, y=y)
+    given = {MEMBER: np.arange(750) < 450} if membership == "given" else {}
+    np.savez(tmp_path / "shadow.npz", x=[*x[:450], *other_x], y=[*y[:450], *other_y], **given)
+    summary = leaky(
+        tmp_path,
+        data=tmp_path / "own.npz",
+        shadow=tmp_path / "shadow.npz",
+        test=save_blobs(tmp_path / "test.npz", 1500, seed=3, noise=0.6),
+        audit={"cycles": 2, "membership": membership},
+    ).run()
+    first, second = summary.audits
+    assert first.prior_source == ("estimated" if membership == "unknown" else "counted")
+    assert (
+        first.prior
+        == second.prior
+        == pytest.approx(0.6, abs=0.1 if membership == "unknown" else 0.03)
+    )
+    assert first.verdict == "leaking"
+    assert first.shadow_withdrawn > 0
+
+
+def test_an_unidentifiable_prior_is_inconclusive(tmp_path):
+    data = save_blobs(tmp_path / "data.npz", 3000)
+    audit = {"membership": "unknown", "references": 2}
+    summary = InMemory(tmp_path, data=data, rounds=20, audit=audit).run()
+    assert summary.verdict == "inconclusive"
+    assert "cannot be identified" in summary.audits[0].reason
+
+
+class Flaky(MemoryGrid):
+    away = ()
+
+    def names(self):
+        return {node: name for node, name in super().names().items() if name not in self.away}
+
+
+def test_a_client_that_missed_revisions_applies_them_before_it_trains(tmp_path, batches):
+    run = leaky(tmp_path, clients=5)
+    grid = Flaky(run.apps())
+
+    def on_event(event):
+        if isinstance(event, RoundLine):
+            grid.away = ["client-3"] if (0, 110) < (event.cycle, event.round) < (2, 10) else []
+
+    run.run(grid, on_event)
+    assert ("client-3", 1) not in batches
+    assert withdrawn_at(run, "client-3")
+    assert batches["client-3", 2] == batches["client-3", 0] - withdrawn_at(run, "client-3")
+
+
+def test_a_late_client_takes_part(tmp_path):
+    run = leaky(tmp_path, rounds=20, audit={"enabled": False}, network={"join_wait": 0})
+    grid = Flaky(run.apps())
+    grid.away = ["client-4"]
+    summary = run.run(grid, lambda event: event.round == 5 and grid.away.clear())
+    assert 10 < summary.clients["client-4"].asked < 16
+
+
+def other_mlp(schema):
+    return torch.nn.Linear(40, 4)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("model", "the model differs: the server trains 'mlp', the client 'linear'"),
+        ("tensors", "the model differs: 1.weight is trainable float32 [128, 40] at the server"),
+        ("shape", "the schema differs: the client's data has samples of shape (7,)"),
+        ("label", "the schema differs: a label or value"),
+        ("version", "the version differs: the server runs 0.1.0, the client 9.9"),
+    ],
+)
+def test_a_mismatch_is_refused_at_joining(tmp_path, change, named, monkeypatch, caplog):
+    run = leaky(tmp_path, rounds=2, audit={"enabled": False}, network={"join_wait": 0})
+    odd = run.client_settings["client-1"]
+    if change == "model":
+        run.client_settings["client-1"] = odd.model_copy(update={"model": "linear"})
+    elif change == "shape":
+        save_blobs(odd.data, 10, features=7)
+    elif change == "label":
+        np.savez(odd.data, x=blobs(1)[0], y=["secret"])
+    apps = run.apps()
+
+    class Odd(ClientApp):
+        def __call__(self, message, context):
+            with monkeypatch.context() as patch:
+                if change == "version":
+                    patch.setattr(client_module, "VERSION", "9.9")
+                if change == "tensors":
+                    patch.setattr("fedsieve.common.task.MODELS", {"mlp": other_mlp})
+                return apps["client-1"](message, context)
+
+    assert "client-1" not in run.run(MemoryGrid(apps | {"client-1": Odd()})).clients
+    (told,) = [
+        r.message
+        for r in caplog.records
+        if r.name == "fedsieve.server.roster" and "Refused" in r.message
+    ]
+    assert named in told
+    assert "secret" not in told
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(cycle, number):
+    def on_event(event):
+        if (event.cycle, getattr(event, "round", "audit")) == (cycle, number):
+            raise Crash
+
+    return on_event
+
+
+def resumable(folder, **settings):
+    audit = {"cycles": 2, "draws": 2, "admit": True}
+    return leaky(folder, rounds=60, audit=audit, network={"checkpoint_every": 0}, **settings)
+
+
+def outcome(run):
+    summary = run.run()
+    assert_each_round_once(run.out, 60)
+    return load_file(run.out / summary.model_file), summary.model_dump(), rounds_of(run.out)
+
+
+def test_resuming_repeats_a_run_exactly(tmp_path):
+    settings = {"clients": 6, "clients_per_round": 4}
+    run = resumable(tmp_path / "crashing", **settings)
+    for moment in [(0, 1), (0, 25), (0, 59), (0, "audit"), (1, 1), (1, 58), (1, "audit")]:
+        with pytest.raises(Crash):
+            run.run(on_event=crash_at(*moment))
+    np.testing.assert_equal(outcome(run), outcome(resumable(tmp_path / "calm", **settings)))
+
+
+def test_a_damaged_checkpoint_is_named_and_the_one_before_still_serves(tmp_path):
+    run = resumable(tmp_path / "damaged")
+    with pytest.raises(Crash):
+        run.run(on_event=crash_at(1, 40))
+    checkpoint = run.out / "state" / "checkpoint.safetensors"
+    content = checkpoint.read_bytes()
+    for damaged in (content[:100], content[:-1] + bytes([content[-1] ^ 1])):
+        checkpoint.write_bytes(damaged)
+        with pytest.raises(InputError, match=r"checkpoint\.safetensors is damaged.*Move it away"):
+            run.run()
+    checkpoint.unlink()
+    np.testing.assert_equal(outcome(run), outcome(resumable(tmp_path / "calm")))
+
+
+def test_a_full_disk_keeps_the_last_good_state(tmp_path, monkeypatch):
+    run, fsync = resumable(tmp_path / "full"), os.fsync
+
+    def full(descriptor):
+        if list((run.out / "state").glob(".*.partial")):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        fsync(descriptor)
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
+        run.run(on_event=lambda event: event.round == 30 and patch.setattr(os, "fsync", full))
+    np.testing.assert_equal(outcome(run), outcome(resumable(tmp_path / "calm")))
+
+
+def test_resuming_names_what_changed(tmp_path):
+    with pytest.raises(Crash):
+        resumable(tmp_path).run(on_event=crash_at(0, 5))
+    with pytest.raises(InputError, match=r"optimizer\.learning_rate was 0\.02 and is now 0\.3"):
+        resumable(tmp_path, optimizer={"name": "adam"}).run()
+    with pytest.raises(InputError, match="the content of data has changed"):
+        resumable(tmp_path, data=save_blobs(tmp_path / "other.npz", 1500, seed=1)).run()

@@ -1,0 +1,114 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.common.serde import message_to_proto
+from google.protobuf.message import DecodeError
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedsieve.common.messages import arrays_of
+from fedsieve.common.wire.flower_private import act_as_server, set_message_id
+from fedsieve.common.wire.frames import CHUNK_BYTES, Incoming, WireError, encode
+from fedsieve.common.wire.grid_pb2 import Frame
+
+
+def message_with(*sizes):
+    act_as_server(7)
+    rng = np.random.default_rng(0)
+    arrays = {
+        str(i): Array("uint8", (size,), "raw", rng.bytes(size)) for i, size in enumerate(sizes)
+    }
+    content = {
+        "config": ConfigRecord({"a": [b"x"], "b": "é", "c": True}),
+        "arrays": ArrayRecord(arrays),
+        "metrics": MetricRecord({"m": [1.5, 2.5]}),
+        "more": ArrayRecord([np.arange(3)]),
+    }
+    return Message(RecordDict(content), 5, "query.audit", group_id="g")
+
+
+def decode(frames, limit=2**30):
+    frames = iter(frames)
+    return Incoming.start(next(frames), limit).finish(frames)
+
+
+def test_flowers_private_names_still_work():
+    message = message_with()
+    set_message_id(message, "abc")
+    assert message.metadata.run_id == 7
+    assert Message(RecordDict(), reply_to=message).metadata.reply_to_message_id == "abc"
+
+
+@settings(derandomize=True, deadline=None, max_examples=40, database=None)
+@given(
+    st.lists(
+        st.sampled_from([0, 1, CHUNK_BYTES - 152, CHUNK_BYTES, 2 * CHUNK_BYTES + 1]), max_size=4
+    )
+)
+def test_round_trip_equals_flowers_own_serialisation(sizes):
+    message = message_with(*sizes)
+    expected = message_to_proto(message)
+    assert message_to_proto(decode(encode(message))) == expected == message_to_proto(message)
+
+
+def test_an_error_travels_too():
+    error = Error(2, "why")
+    assert decode(encode(Message(error, reply_to=message_with()))).error == error
+
+
+def test_a_claimed_size_allocates_nothing():
+    (frame,) = encode(message_with(10))
+    frame.sizes[0] = 2**29
+    frame.chunk = bytes(CHUNK_BYTES)
+    tracemalloc.start()
+    with pytest.raises(WireError, match="over the limit"):
+        decode([frame], limit=2**20)
+    with pytest.raises(WireError, match="ended inside"):
+        decode([frame])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * CHUNK_BYTES
+
+
+def test_a_message_cannot_be_dripped():
+    first, second, _ = encode(message_with(2 * CHUNK_BYTES))
+    with pytest.raises(WireError, match="wrong length"):
+        decode([first, Frame(chunk=second.chunk[:1])])
+
+
+def mutations(content, seed, count):
+    rng = np.random.default_rng(seed)
+    for _ in range(count):
+        mutant = bytearray(content)
+        for _ in range(rng.integers(1, 4)):
+            at = rng.integers(len(mutant))
+            mutant[at : at + rng.integers(3)] = rng.bytes(rng.integers(3))
+        yield bytes(mutant)
+
+
+def test_fuzzed_frames_are_decoded_or_refused():
+    (frame,) = encode(message_with(5, 0, 9))
+    outcomes = {"decoded": 0, "refused": 0}
+    for mutant in mutations(frame.SerializeToString(), 0, 20_000):
+        try:
+            decode([Frame.FromString(mutant)], limit=1000)
+            outcomes["decoded"] += 1
+        except (WireError, DecodeError):
+            outcomes["refused"] += 1
+    assert min(outcomes.values()) > 1000
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_fuzzed_arrays_fit_the_layout_or_are_refused():
+    layout, refused = {"a": (np.dtype("float32"), (6,))}, 0
+    for mutant in mutations(Array(np.ones(6, dtype="float32")).data, 1, 10_000):
+        record = ArrayRecord({"a": Array("float32", (6,), "numpy.ndarray", mutant)})
+        try:
+            array = arrays_of(RecordDict({"arrays": record}), layout)["a"]
+        except ValueError:
+            refused += 1
+        else:
+            assert (array.dtype, array.shape) == layout["a"]
+    assert 1000 < refused < 10_000
