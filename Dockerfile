@@ -7,9 +7,12 @@ COPY constraints.txt .
 RUN python -m venv /opt/fedsieve \
  && /opt/fedsieve/bin/pip install --no-deps --index-url "$TORCH_INDEX" -c constraints.txt torch
 COPY . .
-# Nothing here compiles against torch or calls uv, which Flower brings along.
+# Drop torch's C++ headers and test programs, and the uv that Flower brings along.
 RUN /opt/fedsieve/bin/pip install . \
- && cd /opt/fedsieve && rm -rf bin/uv lib/*/site-packages/torch/include lib/*/site-packages/torch/test
+ && rm /opt/fedsieve/bin/uv \
+ && cd /opt/fedsieve/lib/python3.11/site-packages/torch \
+ && rm -rf include test \
+ && find bin -type f ! -name torch_shm_manager -delete
 
 FROM python:3.11-slim
 COPY --from=build /opt/fedsieve /opt/fedsieve
