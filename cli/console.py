@@ -3,10 +3,14 @@
 import logging
 import time
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
 
 # Names and messages from clients must stay text.
 console = Console(markup=False, highlight=False, emoji=False)
+
+TIMESTAMP = "%(asctime)s "
 
 _QUIET_SECONDS = 30
 _MAX_REMEMBERED = 10_000
@@ -39,4 +43,11 @@ def show_logs(*, prefix: str = "", level: int = logging.INFO) -> None:
     logger.setLevel(level)
 
 
-TIMESTAMP = "%(asctime)s "
+def print_table(heads: list[str], rows: list[list[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, head in enumerate(heads):
+        table.add_column(head, justify="right" if index else "left")
+    for row in rows:
+        table.add_row(*row)
+    console.print()
+    console.print(table)

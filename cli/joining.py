@@ -7,7 +7,7 @@ from fedsieve.cli.console import TIMESTAMP, show_logs
 from fedsieve.client import client_app, connect
 from fedsieve.common.data import read_dataset
 from fedsieve.common.settings import ClientProcessSettings
-from fedsieve.lab.attacks import attack_mod
+from fedsieve.lab.hostile import hostile_app
 
 log = logging.getLogger(__name__)
 
@@ -25,5 +25,5 @@ def run_client(
 def take_part(
     settings: ClientProcessSettings, address: str, certificates: Path, *, give_up_after: float
 ) -> None:
-    app = client_app(settings, mods=[attack_mod(settings.attack)] if settings.attack else [])
+    app = hostile_app(settings, settings.attack) if settings.attack else client_app(settings)
     connect(app, address, certificates, give_up_after=give_up_after)

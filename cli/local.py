@@ -27,13 +27,13 @@ def run_locally(settings: RunSettings, out: Path, *, resume: bool) -> int:
 
         from fedsieve.cli.provision import write_parties
         from fedsieve.cli.serving import serve
-        from fedsieve.lab.attacks import attack_mod
-        from fedsieve.lab.partition import share_out
+        from fedsieve.lab.attacks import find_attack
+        from fedsieve.lab.parties import share_out
         from fedsieve.server.store import RunStore, check_unused
 
         check_unused(out, resume=resume)
         if settings.attack:
-            attack_mod(settings.attack)  # a bad name should fail here, not in a client
+            find_attack(settings.attack)  # a bad name should fail here, not in a client
         threads = max(1, torch.get_num_threads() // settings.clients)
         torch.set_num_threads(threads)
         folder, parties = Path(name), share_out(settings)

@@ -35,7 +35,7 @@ NoAudit = Annotated[bool, Option("--no-audit", help="Train once, and release wit
 Resume = Annotated[bool, Option("--resume", help="Go on from the last checkpoint in --out.")]
 Out = Annotated[Path, Option(help="The folder for the results. It is never overwritten.")]
 Attack = Annotated[
-    str | None, Option(help="For experiments: sign-flip, noise, nan or module:object.")
+    str | None, Option(help="For experiments: an attack from docs/lab.md, or module:object.")
 ]
 Certs = Annotated[Path, Option(help="This party's bundle, from `fedsieve certs`.")]
 RunFolder = Annotated[Path, Argument(metavar="DIR", help="A finished run's folder.")]
@@ -162,6 +162,21 @@ def provision(
     from fedsieve.cli.provision import provision
 
     provision(out, host or [], config, {"data": data, "label": label, "clients": clients})
+
+
+@app.command()
+def lab(
+    config: Annotated[Path, Argument(metavar="SWEEP.toml", help="What to sweep.")],
+    out: Annotated[Path, Option(help="The folder for the results. A sweep in it is resumed.")],
+    jobs: Annotated[int | None, Option(min=1, help="Processes (default: one a core).")] = None,
+) -> None:
+    """Compare rules under attack: rule × attack × partition × seed."""
+    from fedsieve.common.settings import LabSettings, load_settings
+
+    settings = load_settings(LabSettings, config, {})
+    from fedsieve.cli.lab import run_lab
+
+    run_lab(settings, out, jobs)
 
 
 @app.command()

@@ -1,15 +1,13 @@
 """The `predict` command."""
 
-import csv
-import io
 import sys
 from pathlib import Path
 
 from fedsieve.cli.console import console
+from fedsieve.cli.spreadsheet import write_csv
 from fedsieve.common.data import read_dataset
-from fedsieve.common.data.cells import is_number
 from fedsieve.common.errors import InputError
-from fedsieve.common.files import read_stored, write_atomically
+from fedsieve.common.files import read_stored
 from fedsieve.common.task import MODELS, build_model, outputs_of
 from fedsieve.server.model_file import load_weights
 from fedsieve.server.records import ModelNote
@@ -33,14 +31,6 @@ def predict(folder: Path, data: Path, out: Path, model_name: str | None) -> None
     samples = read_dataset(data, ignore=summary.settings["ignore"], labelled=False)
     probabilities = outputs_of(model, schema.features(samples)).softmax(dim=1).numpy()
 
-    text, names = io.StringIO(), [_as_text(name) for name in schema.classes]
-    writer = csv.writer(text)
-    writer.writerow(["prediction", *(f"p_{name}" for name in schema.classes)])
-    writer.writerows([names[row.argmax()], *row.tolist()] for row in probabilities)
-    write_atomically(out, text.getvalue().encode())
+    header = ["prediction", *(f"p_{name}" for name in schema.classes)]
+    write_csv(out, [header, *([schema.classes[p.argmax()], *p.tolist()] for p in probabilities)])
     console.print(f"Wrote {len(samples)} predictions to {out}", soft_wrap=True)
-
-
-def _as_text(cell: str) -> str:
-    """Keep a spreadsheet from running a class name as a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@")) and not is_number(cell) else cell

@@ -15,7 +15,7 @@ from fedsieve.common.errors import InputError
 from fedsieve.common.files import write_atomically
 from fedsieve.common.settings import RunSettings, ServerSettings, load_settings
 from fedsieve.common.wire.authority import Authority
-from fedsieve.lab.partition import Parties, share_out
+from fedsieve.lab.parties import Parties, share_out
 
 SETTINGS = "settings.toml"
 

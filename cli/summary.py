@@ -2,11 +2,8 @@
 
 from pathlib import Path
 
-from rich import box
-from rich.table import Table
-
 from fedsieve.cli import wording
-from fedsieve.cli.console import console
+from fedsieve.cli.console import console, print_table
 from fedsieve.cli.report import write_report
 from fedsieve.server.store import read_summary
 
@@ -19,11 +16,13 @@ def close_run(folder: Path) -> int:
     summary = read_summary(folder)
     write_report(folder, summary)
     heads, rows = wording.client_table(summary)
-    _print_table((heads, rows[:_MAX_CLIENT_ROWS]), wording.CLIENT_NOTE)
+    print_table(heads, rows[:_MAX_CLIENT_ROWS])
+    console.print(wording.CLIENT_NOTE, style="dim")
     if len(rows) > _MAX_CLIENT_ROWS:
         console.print(f"The report lists {len(rows) - _MAX_CLIENT_ROWS} more clients.")
     if summary.audits:
-        _print_table(wording.audit_table(summary), wording.AUDIT_NOTE)
+        print_table(*wording.audit_table(summary))
+        console.print(wording.AUDIT_NOTE, style="dim")
         console.print(wording.withdrawal_line(summary))
     headline, *details = wording.verdict_lines(summary)
     colour = "green" if summary.released else "red"
@@ -34,14 +33,3 @@ def close_run(folder: Path) -> int:
     console.print(f"Model          {folder / summary.model_file}", soft_wrap=True)
     console.print(f"Report         {folder / 'report.html'}", soft_wrap=True)
     return 0 if summary.released else NOT_RELEASED
-
-
-def _print_table(content: wording.Table, note: str) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for index, head in enumerate(content[0]):
-        table.add_column(head, justify="right" if index else "left")
-    for row in content[1]:
-        table.add_row(*row)
-    console.print()
-    console.print(table)
-    console.print(note, style="dim")

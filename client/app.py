@@ -10,7 +10,7 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from fedsieve.client.momentum import restore_momentum, save_momentum
-from fedsieve.client.participant import Mismatch, Participant
+from fedsieve.client.participant import Mismatch, Participant, Prepare
 from fedsieve.client.training import reply_with_gradient
 from fedsieve.common.errors import InputError, printable
 from fedsieve.common.files import encode_stored, read_stored, write_atomically
@@ -46,13 +46,16 @@ def client_app(
     settings: ClientSettings | Callable[[Context], ClientSettings] = settings_from_node_config,
     *,
     mods: Sequence[Mod] = (),
+    prepare: Prepare | None = None,
 ) -> ClientApp:
-    """The app that joins a run, trains and revises. `mods` wrap its train handler.
+    """The app that joins a run, trains and revises.
+
+    `mods` wrap its train handler, and `prepare` changes its training set before it is used.
 
     All that it must remember is in the `Context` or the state folder, since a SuperNode starts a
     new process for every message.
     """
-    site = _Site(settings if callable(settings) else lambda _: settings)
+    site = _Site(settings if callable(settings) else lambda _: settings, prepare)
     app = ClientApp(mods=[_keep_errors_private])
     app.query("join")(partial(_join, site))
     app.query("revise")(partial(_revise, site))
@@ -68,8 +71,11 @@ class _NotReady(Exception):
 class _Site:
     """Finds a node's participant: in memory while the process lives, or else on disk."""
 
-    def __init__(self, settings_for: Callable[[Context], ClientSettings]) -> None:
+    def __init__(
+        self, settings_for: Callable[[Context], ClientSettings], prepare: Prepare | None
+    ) -> None:
         self._settings_for = settings_for
+        self._prepare = prepare
         self._loaded: dict[int, Participant] = {}
 
     def join(self, offer: Offer, context: Context) -> Participant:
@@ -96,7 +102,7 @@ class _Site:
     def _load(self, offer: Offer, context: Context) -> Participant:
         settings, name = self._settings_for(context), context.node_config.get("name")
         self._loaded[context.node_id] = Participant(
-            str(name or context.node_id), settings, offer, settings.state / offer.run
+            str(name or context.node_id), settings, offer, settings.state / offer.run, self._prepare
         )
         return self._loaded[context.node_id]
 

@@ -1,13 +1,14 @@
 """One client's part in one run."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from fedsieve.client.ledger import Ledger
 from fedsieve.client.withdrawal import choose_withdrawals
-from fedsieve.common.data import Samples, read_dataset
+from fedsieve.common.data import Samples, Schema, read_dataset
 from fedsieve.common.errors import InputError, printable
 from fedsieve.common.files import Arrays, under
 from fedsieve.common.learner import Learner
@@ -19,6 +20,9 @@ from fedsieve.common.weights import FlatModel
 
 log = logging.getLogger(__name__)
 
+Prepare = Callable[[Samples, Schema], Samples]
+"""Changes the features or labels of a training set, keeping its rows and their order."""
+
 
 class Mismatch(InputError):
     """This client cannot take part in the run. `public` is the part that the server may be told."""
@@ -29,7 +33,14 @@ class Mismatch(InputError):
 
 
 class Participant:
-    def __init__(self, name: str, settings: ClientSettings, offer: Offer, folder: Path) -> None:
+    def __init__(
+        self,
+        name: str,
+        settings: ClientSettings,
+        offer: Offer,
+        folder: Path,
+        prepare: Prepare | None,
+    ) -> None:
         if offer.model != settings.model:
             raise Mismatch(
                 f"the model differs: the server trains {printable(offer.model)!r}, "
@@ -41,7 +52,8 @@ class Participant:
         self._budget = settings.budget
         model = build_model(settings.model, offer.data_schema)
         _compare_tensors(offer.tensors, FlatModel(model).describe())
-        self.learner = Learner(model, self.ledger.training_set(), name=name)
+        self._prepare = prepare
+        self.learner = Learner(model, self._training_set(), name=name)
 
     def revise(self, revision: Revision, arrays: Arrays) -> None:
         """Revisions apply in order and once each; any other is ignored."""
@@ -56,10 +68,14 @@ class Participant:
         )
         self.ledger.record(Samples(**under("admit", arrays)), withdraw)
         learner = self.learner
-        self.learner = Learner(learner.flat.model, self.ledger.training_set(), name=learner.name)
+        self.learner = Learner(learner.flat.model, self._training_set(), name=learner.name)
         if revision.number:
             standing = self.ledger.standing()
             log.info("Withdrew %d of %d own samples", standing.withdrawn[-1], standing.samples)
+
+    def _training_set(self) -> Samples:
+        samples = self.ledger.training_set()
+        return self._prepare(samples, self.offer.data_schema) if self._prepare else samples
 
     def _scores(self, revision: Revision, arrays: Arrays) -> Floats:
         if not revision.references:

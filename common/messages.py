@@ -2,6 +2,7 @@
 
 import io
 import math
+from functools import lru_cache
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -109,15 +110,21 @@ def arrays_of(content: RecordDict, layout: Layout | None = None) -> Arrays:
 
 def _view(array: Array) -> NDArray[Any]:
     """Unlike `Array.numpy`, this allocates nothing on the word of a header that may lie."""
-    stream = io.BytesIO(array.data)
-    try:
-        np.lib.format.read_magic(stream)
-        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
-    except Exception as error:  # NumPy parses the header as Python, which fails in many ways
-        raise ValueError("wrong type: not a NumPy array") from error
+    start = 10 + int.from_bytes(array.data[8:10], "little")
+    shape, fortran_order, dtype = _parse_header(array.data[:start])
     if dtype.kind not in "biuf":
         raise ValueError(f"wrong type: {dtype} is not numeric")
-    if math.prod(shape) * dtype.itemsize != len(array.data) - stream.tell():
+    if math.prod(shape) * dtype.itemsize != len(array.data) - start:
         raise ValueError("wrong shape: the data does not fill the shape it claims")
-    values = np.frombuffer(array.data, dtype, offset=stream.tell())
+    values = np.frombuffer(array.data, dtype, offset=start)
     return values.reshape(shape, order="F" if fortran_order else "C")
+
+
+@lru_cache(maxsize=64)  # parsing costs more than a small model's gradient, and headers repeat
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    stream = io.BytesIO(header)
+    try:
+        np.lib.format.read_magic(stream)
+        return np.lib.format.read_array_header_1_0(stream)
+    except Exception as error:  # NumPy parses the header as Python, which fails in many ways
+        raise ValueError("wrong type: not a NumPy array") from error

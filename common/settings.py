@@ -1,5 +1,6 @@
 """Every setting, with its default. Nothing here imports torch, so a mistake is reported at once."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -29,6 +31,13 @@ def _existing(path: Path) -> Path:
     return path
 
 
+def _partition(name: str) -> str:
+    if not re.fullmatch(r"iid|label|column:.+|dirichlet:(?=.*[1-9])\d*\.?\d+", name):
+        raise ValueError("expected iid, dirichlet:CONCENTRATION, label or column:NAME")
+    return name
+
+
+Partition = Annotated[str, AfterValidator(_partition)]
 Input = Annotated[Path, AfterValidator(_existing)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Statistic = Literal["mean", "median", "max", "min"]
@@ -59,7 +68,8 @@ class OptimizerSettings(Section):
 
 
 class RuleSettings(Section):
-    name: Literal["sieve", "rank", "threshold"] = "sieve"
+    name: str = "sieve"
+    distance: str = "euclidean"
     keep: PositiveInt | None = None
     max_deviation: PositiveFloat | None = None
     anchor_size: NonNegativeInt = 200
@@ -68,6 +78,8 @@ class RuleSettings(Section):
     def _fits_the_rule(self) -> Self:
         if (self.name == "threshold") != (self.max_deviation is not None):
             raise ValueError("max_deviation and name = 'threshold' go together")
+        if self.distance != "euclidean" and self.name not in ("rank", "threshold"):
+            raise ValueError("distance needs name = 'rank' or 'threshold'")
         if self.keep and self.name != "rank":
             raise ValueError("keep needs name = 'rank'")
         return self
@@ -86,7 +98,7 @@ class AuditSettings(Section):
     sampling: Literal["halves", "stratified", "random", "list"] = "halves"
     reference_rows: list[list[NonNegativeInt]] = []
     draws: int = Field(1, ge=1, le=64)
-    score: Score = "ratio"
+    score: str = "ratio"
     error: str = "loss"
     targets: Input | None = None
     withdraw: Share = 0.05
@@ -174,6 +186,7 @@ class RunSettings(ServerSettings, BudgetSettings):
     """A whole federation on one machine."""
 
     data: Input
+    partition: Partition = "iid"
     attack: str | None = None
     attackers: PositiveInt | None = None
 
@@ -183,6 +196,36 @@ class RunSettings(ServerSettings, BudgetSettings):
             raise ValueError("attackers needs an attack")
         if self.attack and (self.attackers or 1) >= self.clients:
             raise ValueError("at least one client must be honest")
+        return self
+
+
+class LabSettings(PartySettings):
+    """A sweep: every rule meets every attack, on every partition, with every seed."""
+
+    data: Input
+    test: Input
+    rules: list[RuleSettings] = Field([RuleSettings()], min_length=1)
+    attacks: list[str] = Field(["none"], min_length=1)
+    partitions: list[Partition] = Field(["iid"], min_length=1)
+    seeds: list[NonNegativeInt] = Field([0], min_length=1)
+    clients: int = Field(20, ge=3, le=MAX_CLIENTS)
+    attackers: PositiveInt = 4
+    rounds: PositiveInt = 300
+    anchor_classes: list[str | int] = []
+    training: Recipe = Recipe()
+    optimizer: OptimizerSettings = OptimizerSettings()
+
+    @field_validator("rules", mode="before")
+    @classmethod
+    def _names_are_rules(cls, rules: Any) -> Any:
+        if not isinstance(rules, list):
+            return rules
+        return [{"name": rule} if isinstance(rule, str) else rule for rule in rules]
+
+    @model_validator(mode="after")
+    def _honest_majority(self) -> Self:
+        if 2 * self.attackers >= self.clients:
+            raise ValueError("attackers must be under half of the clients")
         return self
 
 
@@ -215,6 +258,8 @@ def _normalised(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     for key, value in table.items():
         if isinstance(value, dict):
             value = _normalised(value, folder)
+        elif isinstance(value, list):
+            value = [_normalised(v, folder) if isinstance(v, dict) else v for v in value]
         elif key in _PATHS and isinstance(value, str):
             value = folder / Path(value).expanduser()
         result[key.replace("-", "_")] = value

@@ -1,1 +1,1 @@
-"""Tools for experiments: attacks, and ways to share data out among parties."""
+"""Tools for experiments: attacks, partitions and sweeps."""

@@ -2,11 +2,13 @@
 
 from fedsieve.server.app import server_app
 from fedsieve.server.grids import GrpcGrid, MemoryGrid
-from fedsieve.server.rules import Rank, Rule, Selection, Sieve, Threshold
+from fedsieve.server.rules import Baseline, History, Rank, Rule, Selection, Sieve, Threshold
 from fedsieve.server.strategy import TrustedGradient
 
 __all__ = [
+    "Baseline",
     "GrpcGrid",
+    "History",
     "MemoryGrid",
     "Rank",
     "Rule",

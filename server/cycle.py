@@ -16,7 +16,7 @@ from fedsieve.server.holdings import Holdings
 from fedsieve.server.optimizer import build_optimizer
 from fedsieve.server.records import RoundLine
 from fedsieve.server.roster import Roster
-from fedsieve.server.rules import Rank, Rule, Sieve, Threshold
+from fedsieve.server.rules.named import build_rule
 from fedsieve.server.strategy import TrustedGradient
 
 log = logging.getLogger(__name__)
@@ -26,25 +26,17 @@ _DRAWS_SPAN = 0.2
 """The share of the rounds, at the end, over which the draws of θ₀ are spread."""
 
 
-def build_rule(settings: ServerSettings) -> Rule:
-    rule = settings.rule
-    if rule.name == "rank":
-        return Rank(rule.keep or (settings.clients_per_round or settings.clients) - settings.faulty)
-    if rule.max_deviation is not None:
-        return Threshold(rule.max_deviation)
-    return Sieve(settings.faulty)
-
-
 class Cycle:
     """A new one has a new model, optimizer and anchor momentum: going on would not forget."""
 
     def __init__(self, settings: ServerSettings, holdings: Holdings, run: str, number: int) -> None:
         self.model = build_model(settings.model, holdings.schema, settings.seed)
         optimizer, schedule = build_optimizer(self.model, settings.optimizer, settings.rounds)
+        asked = settings.clients_per_round or settings.clients
         self._strategy = TrustedGradient(
             self.model,
             optimizer,
-            rule=build_rule(settings),
+            rule=build_rule(settings.rule, clients=asked, faulty=settings.faulty),
             schedule=schedule,
             recipe=settings.training,
             anchor=holdings.anchor,

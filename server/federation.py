@@ -193,7 +193,8 @@ class Federation:
             number=progress.cycle + 1,
             share=settings.audit.withdraw,
             references=len(references),
-            score=settings.audit.score,
+            # A client imports nothing on the server's word, so it cannot use a researcher's score.
+            score="difference" if settings.audit.score == "difference" else "ratio",
         )
         distrusted = self._distrusted_holders()
         change = Change.after_audit(

@@ -128,8 +128,8 @@ class RunStore:
         if not path.exists():
             write_atomically(path, manifest.model_dump_json(indent=2).encode())
             return manifest
-        first = _read_json(path, Manifest)
-        changes = list(_differences(first.settings, manifest.settings)) or [
+        first = read_json(path, Manifest)
+        changes = list(differences(first.settings, manifest.settings)) or [
             f"the content of {name} has changed" for name in data if first.data[name] != data[name]
         ]
         if changes:
@@ -148,7 +148,7 @@ def check_unused(folder: Path, *, resume: bool) -> None:
 
 
 def read_summary(folder: Path) -> Summary:
-    return _read_json(folder / SUMMARY, Summary)
+    return read_json(folder / SUMMARY, Summary)
 
 
 def read_rounds(folder: Path) -> Iterator[RoundLine]:
@@ -159,7 +159,7 @@ def read_rounds(folder: Path) -> Iterator[RoundLine]:
         raise InputError(f"cannot read {folder / ROUNDS}: {error}") from error
 
 
-def _read_json(path: Path, kind: type[Note]) -> Note:
+def read_json(path: Path, kind: type[Note]) -> Note:
     try:
         text = path.read_bytes()
         check_format(path, _Versioned.model_validate_json(text).format)
@@ -174,10 +174,10 @@ class _Versioned(BaseModel):
     format: int
 
 
-def _differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> Iterator[str]:
+def differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for key, was in before.items():
         value = now.get(key)
         if isinstance(was, dict) and isinstance(value, dict) and key != "options":
-            yield from _differences(was, value, f"{prefix}{key}.")
+            yield from differences(was, value, f"{prefix}{key}.")
         elif was != value:
             yield f"{prefix}{key} was {was!r} and is now {value!r}"

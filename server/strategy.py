@@ -3,7 +3,7 @@
 import copy
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +28,7 @@ from fedsieve.common.task import Loss, cross_entropy
 from fedsieve.common.weights import BUFFERS, FlatModel
 from fedsieve.server.grids.base import node_names
 from fedsieve.server.optimizer import learning_rate, take_step
-from fedsieve.server.rules import Rule, Sieve
+from fedsieve.server.rules import Baseline, History, Rule, Selection, Sieve
 from fedsieve.server.validation import validate
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,8 @@ class RoundReport(BaseModel):
     trusted: list[str] = []
     suspect: dict[str, str] = {}
     rejected: dict[str, str] = {}
+    trust: dict[str, float] = {}
+    """The weight of each trusted client that counted for less than 1."""
     missing: list[str] = []
     deviations: dict[str, float] = {}
     unchanged: str | None = None
@@ -83,6 +85,9 @@ class TrustedGradient(Strategy):
             Learner(copy.deepcopy(model), anchor, name="anchor", loss=loss) if anchor else None
         )
         self._anchor_gradient: Tensor | None = None
+        self._anchor_round = ""
+        self._client_history: dict[str, list[float]] = {}
+        self._shared_history: Tensor | None = None
         self._published: ArrayRecord | None = None
         self._federation_size = min_clients
         self.asked: dict[int, str] = {}
@@ -90,8 +95,8 @@ class TrustedGradient(Strategy):
 
     @property
     def max_faulty(self) -> int:
-        """The sieve's f. A default follows the most clients ever seen, not those sampled."""
-        if not isinstance(self.rule, Sieve):
+        """The rule's f. A default follows the most clients ever seen, not those sampled."""
+        if not isinstance(self.rule, Sieve | Baseline):
             return 0
         given = self.rule.max_faulty
         return default_max_faulty(self._federation_size) if given is None else given
@@ -161,12 +166,37 @@ class TrustedGradient(Strategy):
     ) -> MetricRecord | None:
         return None
 
+    def select(self, names: Sequence[str], gradients: Tensor) -> Selection:
+        """What the rule makes of these clients' gradients in this round. It changes nothing."""
+        rule = self.rule
+        if isinstance(rule, Sieve | Baseline):
+            # This is under f only when rejected clients, who are faulty, made up the quorum.
+            rule = replace(rule, max_faulty=min(self.max_faulty, (len(names) - 1) // 2))
+        extras: dict[str, Any] = {}
+        if (columns := getattr(rule, "history_columns", None)) is not None:
+            rows = [self._client_history.get(name, [0.0] * columns) for name in names]
+            extras["history"] = History(np.array(rows), self._shared_history)
+        return rule(gradients, anchor=self.anchor_gradient(), **extras)
+
+    def anchor_gradient(self) -> Tensor | None:
+        """This round's anchor, averaged over the rounds as the clients' gradients are."""
+        if self._anchor and self._anchor_round != self._group:
+            self._anchor.flat.load(self.flat.export())
+            work = self._work.model_copy(update={"batch_size": len(self._anchor.samples)})
+            self._anchor_gradient = self._anchor.gradient(work, self._anchor_gradient)
+            self._anchor_round = self._group
+            if not np.isfinite(self._anchor_gradient.numpy()).all():
+                raise RunError("training diverged: lower the learning rate")
+        return self._anchor_gradient
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "model": self.flat.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "schedule": self.schedule.state_dict() if self.schedule else None,
             "anchor": self._anchor_gradient,
+            "client_history": self._client_history,
+            "shared_history": self._shared_history,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -175,6 +205,8 @@ class TrustedGradient(Strategy):
         if self.schedule:
             self.schedule.load_state_dict(state["schedule"])
         self._anchor_gradient = state["anchor"]
+        self._client_history = state["client_history"]
+        self._shared_history = state["shared_history"]
 
     @property
     def _group(self) -> str:
@@ -202,14 +234,15 @@ class TrustedGradient(Strategy):
         return {node: names[node] for node in nodes}
 
     def _update(self, replies: dict[str, Arrays], report: RoundReport) -> None:
-        rule = self.rule
-        if isinstance(rule, Sieve):
-            # This is under f only when rejected clients, who are faulty, made up the quorum.
-            rule = replace(rule, max_faulty=min(self.max_faulty, (len(replies) - 1) // 2))
+        names = list(replies)
         gradients = torch.from_numpy(np.stack([arrays["gradient"] for arrays in replies.values()]))
-        selection = rule(gradients, anchor=self._next_anchor())
+        selection = self.select(names, gradients)
+        if selection.history:
+            self._client_history.update(zip(names, selection.history.clients.tolist(), strict=True))
+            self._shared_history = selection.history.shared
 
-        names, trusted = list(replies), selection.trusted.tolist()
+        trusted = selection.trusted.tolist()
+        report.trust = {names[row]: weight for row, weight in selection.trust.items()}
         report.deviations = dict(zip(names, selection.deviations.tolist(), strict=True))
         for row, name in enumerate(names):
             if trusted[row]:
@@ -228,16 +261,6 @@ class TrustedGradient(Strategy):
                 for group, current in self.flat.export(BUFFERS).items()
             }
         )
-
-    def _next_anchor(self) -> Tensor | None:
-        if not self._anchor:
-            return None
-        self._anchor.flat.load(self.flat.export())
-        work = self._work.model_copy(update={"batch_size": len(self._anchor.samples)})
-        self._anchor_gradient = self._anchor.gradient(work, self._anchor_gradient)
-        if not np.isfinite(self._anchor_gradient.numpy()).all():
-            raise RunError("training diverged: lower the learning rate")
-        return self._anchor_gradient
 
 
 def _median(rows: list[Any], current: Any) -> Any:

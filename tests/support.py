@@ -15,7 +15,7 @@ import numpy as np
 from fedsieve.client import client_app
 from fedsieve.common.data import write_npz
 from fedsieve.common.settings import ClientSettings, RunSettings
-from fedsieve.lab.partition import share_out
+from fedsieve.lab.parties import share_out
 from fedsieve.server import MemoryGrid
 from fedsieve.server.federation import Federation
 from fedsieve.server.store import RunStore

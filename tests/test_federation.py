@@ -17,7 +17,8 @@ from fedsieve.common.data.dataset import MEMBER
 from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.learner import Learner
 from fedsieve.common.messages import Standing, note_of
-from fedsieve.lab.attacks import attack_mod
+from fedsieve.lab.attacks import ATTACKS
+from fedsieve.lab.hostile import attack_mod
 from fedsieve.server import MemoryGrid
 from fedsieve.server.audit import leakage
 from fedsieve.server.records import RoundLine
@@ -133,7 +134,10 @@ def test_a_model_that_does_not_leak_passes_at_once(tmp_path):
 
 def test_an_attackers_planted_samples_are_left_out(tmp_path):
     run = leaky(
-        tmp_path, clients=5, mods={"client-2": [attack_mod("sign-flip")]}, audit={"cycles": 1}
+        tmp_path,
+        clients=5,
+        mods={"client-2": [attack_mod(ATTACKS["sign-flip"])]},
+        audit={"cycles": 1},
     )
     assert run.run().audits[0].holders_left_out == ["client-2"]
 

@@ -62,7 +62,7 @@ class Auditor:
         self._targets = targets
         self._seed = seed
         self._error = resolve(settings.error, {"loss": cross_entropy}, "error function")
-        self._score = SCORES[settings.score]
+        self._score = resolve(settings.score, SCORES, "score")
         self._seen = sample_shadow(
             shadow.samples.y, shadow.rows, settings, generator(seed, "references")
         )

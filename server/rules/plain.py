@@ -34,7 +34,7 @@ class Threshold:
         check_input(gradients, anchor)
         deviations = _deviations(gradients, self.distance)
         trusted = deviations < self.max_deviation
-        return select(gradients, trusted, deviations, reason="over the threshold")
+        return select(gradients, trusted, deviations, reasons=["over the threshold"] * len(trusted))
 
 
 @dataclass(frozen=True)

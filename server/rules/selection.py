@@ -1,5 +1,6 @@
 """What a rule takes and returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -18,6 +19,18 @@ _OUTLIER_FACTOR = 2.5
 
 
 @dataclass(frozen=True)
+class History:
+    """What a rule carries between rounds. The Strategy keeps it, so that the rule stays pure.
+
+    A rule that has an attribute `history_columns` is passed one as `history`, and returns the next.
+    """
+
+    clients: Floats
+    """A row for each gradient, all zeros for a client that is new."""
+    shared: Tensor | None = None
+
+
+@dataclass(frozen=True)
 class Selection:
     mean: Tensor
     """The second mean, (d,). Zero if no gradient is trusted."""
@@ -25,6 +38,9 @@ class Selection:
     deviations: Tensor
     reasons: dict[int, str] = field(default_factory=dict)
     """Why each suspect row was left out."""
+    trust: dict[int, float] = field(default_factory=dict)
+    """The weight of each trusted row that counts for less than 1."""
+    history: History | None = None
 
 
 class Rule(Protocol):
@@ -45,24 +61,31 @@ def check_input(gradients: Tensor, anchor: Tensor | None) -> None:
 
 def select(
     gradients: Tensor,
-    trusted: Mask,
+    trust: Mask | Floats,
     deviations: Floats,
     *,
     scales: Floats | float = 1.0,
-    reason: str | None = None,
+    reasons: Sequence[str] | None = None,
 ) -> Selection:
-    """Take the second mean of the trusted rows, each times its scale."""
-    weights = torch.from_numpy(trusted * scales / max(1, trusted.sum())).to(gradients)
+    """Take the second mean of the trusted rows, each times its scale and weighted by its trust."""
+    trusted = trust > 0
+    weights = torch.from_numpy(trust * scales / max(1, trust.sum())).to(gradients)
     chosen = torch.from_numpy(trusted).to(gradients.device)
     if np.isfinite(deviations).all():
         mean = weights @ gradients
     else:  # zero times NaN is NaN
         mean = weights[chosen] @ gradients[chosen]
     far = _OUTLIER_FACTOR * np.median(deviations[trusted]) if trusted.any() else 0
-    reasons = {
-        int(row): NOT_FINITE
-        if not np.isfinite(deviations[row])
-        else reason or (OUTLIER if deviations[row] > far else BY_RANK)
-        for row in np.flatnonzero(~trusted)
-    }
-    return Selection(mean, chosen, torch.from_numpy(deviations).to(gradients.device), reasons)
+
+    def reason(row: int) -> str:
+        if not np.isfinite(deviations[row]):
+            return NOT_FINITE
+        return reasons[row] if reasons else OUTLIER if deviations[row] > far else BY_RANK
+
+    return Selection(
+        mean=mean,
+        trusted=chosen,
+        deviations=torch.from_numpy(deviations).to(gradients.device),
+        reasons={row: reason(row) for row in np.flatnonzero(~trusted).tolist()},
+        trust={row: float(trust[row]) for row in np.flatnonzero(trusted & (trust < 1)).tolist()},
+    )

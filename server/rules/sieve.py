@@ -1,33 +1,39 @@
 """The default rule. docs/selection.md explains each step."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 
 from fedsieve.common.scores import Floats, Mask
 from fedsieve.common.settings import default_max_faulty
+from fedsieve.server.rules.evidence import COLUMNS, shrinking, weigh
 from fedsieve.server.rules.gram import gram_matrix
-from fedsieve.server.rules.selection import Selection, check_input, select
+from fedsieve.server.rules.selection import History, Selection, check_input, select
 
 
 @dataclass(frozen=True)
 class Sieve:
-    """Bounds every gradient's norm, then leaves out `max_faulty` of them.
+    """Bounds every gradient's norm, then leaves out up to `max_faulty` of them.
 
-    With an anchor, it trusts the subset whose mean lies closest to the anchor. Without one, it
-    removes the farthest gradient and takes the mean again, `max_faulty` times.
+    With a history, which the Strategy supplies, it leaves out only those against whom evidence has
+    built up. A single round gives no such evidence, so without a history it leaves out exactly
+    `max_faulty`: it trusts the subset whose mean lies closest to the anchor, or else removes the
+    farthest gradient and takes the mean again.
     """
 
     max_faulty: int | None = None
     """f. By default max(1, n // 5), or 0 under three gradients."""
+    history_columns = COLUMNS
 
     def __post_init__(self) -> None:
         if self.max_faulty is not None and self.max_faulty < 0:
             raise ValueError(f"max_faulty cannot be negative, got {self.max_faulty}")
 
-    def __call__(self, gradients: Tensor, *, anchor: Tensor | None = None) -> Selection:
+    def __call__(
+        self, gradients: Tensor, *, anchor: Tensor | None = None, history: History | None = None
+    ) -> Selection:
         check_input(gradients, anchor)
         count = len(gradients)
         faulty = self._faulty_among(count)
@@ -35,15 +41,27 @@ class Sieve:
         usable = gram.diagonal() < 1e300  # excludes NaN, and leaves room for sums
         if not usable[count:].all():
             raise ValueError("the anchor is not finite")
-        gram, finite = gram[np.ix_(usable, usable)], usable[:count]
+        rows = np.flatnonzero(usable[:count])
+        gram, products = gram[np.ix_(usable, usable)], gram[np.ix_(rows, rows)]
+        faulty = max(0, faulty - (count - len(rows)))  # a row that is not finite is one of them
 
-        trusted, scales = np.zeros(count, dtype=bool), np.zeros(count)
-        deviations = np.full(count, np.inf)
-        if finite.any():
-            # A row that is not finite is certainly one of the faulty.
-            left = max(0, faulty - int((~finite).sum()))
-            trusted[finite], scales[finite], deviations[finite] = _sieve(gram, finite.sum(), left)
-        return select(gradients, trusted, deviations, scales=scales)
+        trust, scales, deviations = np.zeros(count), np.zeros(count), np.full(count, np.inf)
+        if not len(rows):
+            return replace(select(gradients, trust, deviations), history=history)
+        norms, reasons = np.sqrt(products.diagonal()), None
+        limit = norm_limit(norms, faulty)
+        if history is None:
+            scales[rows] = shrinking(norms, limit)
+            trust[rows] = _best_subset(gram, scales[rows], faulty)
+        else:
+            weighing = weigh(gram, limit, faulty, history.clients[rows])
+            history, reasons = History(history.clients.copy()), np.full(count, "", dtype=object)
+            trust[rows], scales[rows] = weighing.trust, weighing.scales
+            history.clients[rows], reasons[rows] = weighing.history, weighing.reasons
+        deviations[rows] = _deviations(products, scales[rows], trust[rows])
+        named = None if reasons is None else reasons.tolist()
+        selection = select(gradients, trust, deviations, scales=scales, reasons=named)
+        return replace(selection, history=history)
 
     def _faulty_among(self, count: int) -> int:
         if self.max_faulty is None:
@@ -58,30 +76,25 @@ class Sieve:
         return self.max_faulty
 
 
-def _sieve(gram: Floats, count: int, faulty: int) -> tuple[Mask, Floats, Floats]:
-    """Which rows are trusted, the factor that clips each, and their deviations."""
-    products = gram[:count, :count]
-    scales = _clipping(np.sqrt(products.diagonal()), faulty)
-    if len(gram) > count:
-        trusted = _closest_subset(_anchor_costs(gram, scales), faulty)
-    else:
-        trusted = np.ones(count, dtype=bool)
-        for _ in range(faulty):
-            distances = _deviations(products, scales, trusted)
-            trusted[np.argmax(np.where(trusted, distances, -1))] = False
-    return trusted, scales, _deviations(products, scales, trusted)
-
-
-def _clipping(norms: Floats, faulty: int) -> Floats:
-    """Shorten the longest gradients to the next norm: at least f of them, as n > 2f."""
+def norm_limit(norms: Floats, faulty: int) -> float:
+    """The next norm after the ⌊2f(n − f)/n⌋ longest. They are at least f, as n > 2f."""
     count = len(norms)
-    limit = np.sort(norms)[count - 1 - 2 * faulty * (count - faulty) // count]
-    return np.asarray(np.divide(limit, norms, out=np.ones(count), where=norms > limit))
+    return float(np.sort(norms)[count - 1 - 2 * faulty * (count - faulty) // count])
 
 
-def _deviations(products: Floats, scales: Floats, trusted: Mask) -> Floats:
+def _best_subset(gram: Floats, scales: Floats, faulty: int) -> Mask:
+    if len(gram) > len(scales):
+        return _closest_subset(_anchor_costs(gram, scales), faulty)
+    trusted = np.ones(len(scales), dtype=bool)
+    for _ in range(faulty):
+        distances = _deviations(gram, scales, trusted)
+        trusted[np.argmax(np.where(trusted, distances, -1))] = False
+    return trusted
+
+
+def _deviations(products: Floats, scales: Floats, trust: Mask | Floats) -> Floats:
     """Each gradient's distance, as it was sent, from the mean of the clipped trusted ones."""
-    weights = trusted * scales / trusted.sum()
+    weights = trust * scales / trust.sum()
     with_mean = products @ weights
     squares: Floats = products.diagonal() - 2 * with_mean + weights @ with_mean
     return np.sqrt(np.maximum(squares, 0))

@@ -11,6 +11,7 @@ from fedsieve.common.errors import InputError
 from fedsieve.common.scores import Mask
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import RunSettings
+from fedsieve.lab.partitions import deal
 from fedsieve.server.holdings import Holdings, fingerprint, read
 
 log = logging.getLogger(__name__)
@@ -69,10 +70,10 @@ def share_out(settings: RunSettings) -> Parties:
     test = test or data[place < tests]
     holdings = Holdings.of(settings, shadow, test, classes)
     holdings.schema.encode(data)  # so that a misfit is reported before any client starts
-    clients = {
-        f"client-{index + 1}": data[(place >= aside) & (place % settings.clients == index)]
-        for index in range(settings.clients)
-    }
+    own = np.flatnonzero(place >= aside)
+    rng = generator(settings.seed, "partition")
+    owner = deal(data[own], place[own], settings.partition, settings.clients, rng)
+    clients = {f"client-{i + 1}": data[own[owner == i]] for i in range(settings.clients)}
     fingerprints = {"data": fingerprint(ids.tobytes())} | holdings.fingerprints()
     return Parties(settings, shadow, test, clients, holdings, fingerprints)
 
