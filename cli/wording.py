@@ -73,21 +73,19 @@ def audit_table(summary: Summary) -> Table:
 
 def client_table(summary: Summary) -> Table:
     """The most suspect clients come first."""
-    heads = ["Client", "Samples", "Withdrawn", "Suspect", "As outlier", "Rejected", "Missing"]
+    heads = ["Client", "Samples", "Withdrawn", "Rejected", "Missing", "Suspect", "Mostly as"]
     rows = []
     for name, c in sorted(
         summary.clients.items(), key=lambda item: item[1].trusted - item[1].asked
     ):
-        counts = (c.suspect, c.suspect - c.by_rank, c.rejected, c.missing)
+        counts = (c.rejected, c.missing, c.suspect)
         shares = [f"{count / max(1, c.asked):.1%}" for count in counts]
-        rows.append([name, str(c.samples), str(c.withdrawn), *shares])
+        reason = max(c.reasons, key=c.reasons.__getitem__, default="")
+        rows.append([name, str(c.samples), str(c.withdrawn), *shares, reason])
     return heads, rows
 
 
-CLIENT_NOTE = (
-    "Shares are of the rounds in which a client was asked. Some client is always left out by "
-    "rank: only outliers stood far from the rest."
-)
+CLIENT_NOTE = "Shares are of the rounds in which a client was asked."
 AUDIT_NOTE = (
     "Leakage is |P − α| on the sealed shadow samples. Chance is what a model with no leak can "
     "show. Remaining counts only the members that were not withdrawn."

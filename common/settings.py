@@ -156,6 +156,7 @@ class ServerSettings(PartySettings):
     seed: NonNegativeInt = 0
     training: Recipe = Recipe()
     optimizer: OptimizerSettings = OptimizerSettings()
+    strategy: str = "trusted-gradient"
     rule: RuleSettings = RuleSettings()
     audit: AuditSettings = AuditSettings()
     network: NetworkSettings = NetworkSettings()

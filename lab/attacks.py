@@ -40,7 +40,7 @@ class View:
 
     @cached_property
     def disguise(self) -> Tensor:
-        """Noise that sums to zero, so that no two attackers look alike and it costs them nothing."""
+        """Noise that sums to zero, so that no two attackers look alike, at no cost to them."""
         noise = torch.randn_like(self.own) * self.spread * 0.3
         return noise - noise.mean(dim=0)
 

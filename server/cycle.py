@@ -9,6 +9,7 @@ from torch import nn
 
 from fedsieve.common.errors import RunError
 from fedsieve.common.messages import CHECKPOINT, Checkpoint, pack
+from fedsieve.common.plugins import resolve
 from fedsieve.common.settings import ServerSettings
 from fedsieve.common.task import build_model, outputs_of
 from fedsieve.server.grids.base import is_absence
@@ -33,7 +34,8 @@ class Cycle:
         self.model = build_model(settings.model, holdings.schema, settings.seed)
         optimizer, schedule = build_optimizer(self.model, settings.optimizer, settings.rounds)
         asked = settings.clients_per_round or settings.clients
-        self._strategy = TrustedGradient(
+        kind = resolve(settings.strategy, {"trusted-gradient": TrustedGradient}, "strategy")
+        self._strategy = kind(
             self.model,
             optimizer,
             rule=build_rule(settings.rule, clients=asked, faulty=settings.faulty),

@@ -10,7 +10,6 @@ from fedsieve.common.messages import Standing
 from fedsieve.server.audit import AuditReport
 from fedsieve.server.audit.prior import Estimate
 from fedsieve.server.audit.verdict import Verdict
-from fedsieve.server.rules.selection import BY_RANK
 from fedsieve.server.strategy import RoundReport
 
 
@@ -35,8 +34,8 @@ class Tally(BaseModel):
 
     trusted: int = 0
     suspect: int = 0
-    by_rank: int = 0
-    """Of the suspect rounds, those in which it was not far from the others."""
+    reasons: dict[str, int] = {}
+    """The suspect rounds, by reason."""
     rejected: int = 0
     missing: int = 0
 
@@ -50,7 +49,8 @@ def count_round(tallies: dict[str, Tally], report: RoundReport) -> None:
         for name in getattr(report, outcome):
             tally = tallies.get(name) or tallies.setdefault(name, Tally())
             setattr(tally, outcome, getattr(tally, outcome) + 1)
-            tally.by_rank += report.suspect.get(name) == BY_RANK
+    for name, reason in report.suspect.items():
+        tallies[name].reasons[reason] = tallies[name].reasons.get(reason, 0) + 1
 
 
 class ClientSummary(Tally):

@@ -243,7 +243,8 @@ class TrustedGradient(Strategy):
 
         trusted = selection.trusted.tolist()
         report.trust = {names[row]: weight for row, weight in selection.trust.items()}
-        report.deviations = dict(zip(names, selection.deviations.tolist(), strict=True))
+        deviations = selection.deviations.nan_to_num()  # JSON has no NaN or infinity
+        report.deviations = dict(zip(names, deviations.tolist(), strict=True))
         for row, name in enumerate(names):
             if trusted[row]:
                 report.trusted.append(name)

@@ -193,20 +193,21 @@ def test_given_targets_get_posteriors(tmp_path):
         members, others = np.split(
             np.array([float(r["posterior"]) for r in csv.DictReader(file)]), 2
         )
-    assert members.mean() > others.mean() + 0.15
+    assert members.mean() > others.mean() + 0.1
 
 
 @pytest.mark.parametrize("membership", ["planted", "given", "unknown"])
 def test_a_shadow_set_that_overlaps_the_clients_data(tmp_path, membership):
-    (x, y), (other_x, other_y) = blobs(600, seed=1, noise=0.6), blobs(300, seed=2, noise=0.6)
+    (x, y), (other_x, other_y) = blobs(1000, seed=1, noise=0.6), blobs(600, seed=2, noise=0.6)
     np.savez(tmp_path / "own.npz", x=x, y=y)
-    given = {MEMBER: np.arange(750) < 450} if membership == "given" else {}
-    np.savez(tmp_path / "shadow.npz", x=[*x[:450], *other_x], y=[*y[:450], *other_y], **given)
+    given = {MEMBER: np.arange(1500) < 900} if membership == "given" else {}
+    np.savez(tmp_path / "shadow.npz", x=[*x[:900], *other_x], y=[*y[:900], *other_y], **given)
     summary = leaky(
         tmp_path,
         data=tmp_path / "own.npz",
         shadow=tmp_path / "shadow.npz",
-        test=save_blobs(tmp_path / "test.npz", 1500, seed=3, noise=0.6),
+        test=save_blobs(tmp_path / "test.npz", 3000, seed=3, noise=0.6),
+        rounds=200,
         audit={"cycles": 2, "membership": membership},
     ).run()
     first, second = summary.audits

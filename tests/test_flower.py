@@ -14,14 +14,13 @@ from support import (
     wait_until,
 )
 
-# Few rounds with many local steps, as a message takes seconds here.
 SETTINGS = """
 data = "data.npz"
 clients = {clients}
 rounds = {rounds}
 max-faulty = {faulty}
-training = {{ batch-size = 64, local-steps = 300, momentum = 0 }}
-optimizer = {{ learning-rate = 0.3, schedule = "constant" }}
+training = {{ batch-size = 64, local-steps = {steps}, momentum = 0 }}
+optimizer = {{ name = "{optimizer}", learning-rate = {rate}, schedule = "constant" }}
 audit = {{ threshold = 0.01, cycles = 2, references = 2 }}
 network = {{ deadline = 600, join-wait = 1200, checkpoint-every = 600 }}
 """
@@ -62,8 +61,8 @@ class SuperLink:
         return out
 
 
-def provision(folder, *, samples, **settings):
-    save_blobs(folder / "data.npz", samples, noise=0.6)
+def provision(folder, **settings):
+    save_blobs(folder / "data.npz", 1200, noise=0.6)
     (folder / "run.toml").write_text(SETTINGS.format(**settings))
     assert (
         fedsieve("provision", "--config", "run.toml", "--out", "parties", cwd=folder).returncode
@@ -81,7 +80,8 @@ def assert_audited_and_retrained(out, clients, rounds):
 
 
 def test_on_a_stock_superlink(tmp_path, processes):
-    provision(tmp_path, samples=1200, clients=2, rounds=2, faulty=0)
+    # Few rounds with many local steps, as a message takes seconds here.
+    provision(tmp_path, clients=2, rounds=2, faulty=0, steps=300, optimizer="SGD", rate=0.3)
     link = SuperLink(tmp_path, processes)
     for name in ("client-1", "client-2"):
         processes.start(
@@ -100,7 +100,7 @@ def test_on_a_stock_superlink(tmp_path, processes):
 )
 def test_on_the_simulation_engine(tmp_path, processes):
     clients = int(os.environ["FEDSIEVE_SIMULATED_CLIENTS"])
-    provision(tmp_path, samples=2000, clients=clients, rounds=4, faulty=0)
+    provision(tmp_path, clients=clients, rounds=40, faulty=1, steps=1, optimizer="Adam", rate=0.03)
     link = SuperLink(tmp_path, processes, "--simulation")
     out = link.run("--federation-config", f"num-supernodes={clients} client-resources-num-cpus=1")
-    assert_audited_and_retrained(out, clients, 4)
+    assert_audited_and_retrained(out, clients, 40)

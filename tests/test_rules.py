@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedsieve.server import Rank, Sieve, Threshold
+from fedsieve.server import History, Rank, Sieve, Threshold
 
 quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 seeds = st.integers(0, 2**31)
@@ -139,3 +139,21 @@ def test_misuse_is_named():
         Sieve()(torch.ones(5, 3), anchor=torch.ones(4))
     with pytest.raises(ValueError, match=r"\(n, d\)"):
         Rank(1)(torch.ones(5))
+
+
+@quick
+@given(seeds, st.integers(1, 3), st.sampled_from([0, -1, 1e3, 3e37, float("nan")]), st.booleans())
+def test_with_a_history_sieve_stays_pure_and_bounded(seed, faulty, scale, anchored):
+    history = History(np.zeros((10, Sieve.history_columns)))
+    for step in range(5):
+        truth, rows = honest(seed + step, 10, 20)
+        rows[:faulty] *= scale
+        before, anchor = history.clients.copy(), truth if anchored else None
+        selection = Sieve(faulty)(rows, anchor=anchor, history=history)
+        np.testing.assert_array_equal(history.clients, before)
+        assert selection.trusted.sum() >= 10 - faulty
+        assert selection.mean.norm() <= rows[faulty:].norm(dim=1).max() * (8 if anchored else 1)
+        history = selection.history
+        assert np.isfinite(history.clients).all()
+    if scale != 0:
+        assert not selection.trusted[:faulty].any()

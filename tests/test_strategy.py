@@ -302,6 +302,6 @@ def test_sampling_clients_does_not_lower_f():
             number, ArrayRecord(model.state_dict()), ConfigRecord(), grid
         )
         strategy.aggregate_train(number, grid.send_and_receive(messages))
-        assert (len(strategy.report.trusted), len(strategy.report.suspect)) == (5, 3)
+        assert (len(strategy.report.deviations), strategy.max_faulty) == (8, 3)
         asked |= set(strategy.report.deviations)
     assert len(asked) == 15

@@ -28,5 +28,5 @@ def build_rule(settings: RuleSettings, *, clients: int, faulty: int) -> Rule:
         return Baseline(name, faulty)
     except ValueError as error:
         raise InputError(
-            f"unknown rule {name!r}: use sieve, rank, threshold, module:object or a baseline; {error}"
+            f"unknown rule {name!r}: use sieve, rank, threshold or module:object; {error}"
         ) from None
