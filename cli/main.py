@@ -204,7 +204,9 @@ def main() -> None:
     from fedsieve.common.errors import InputError, RunError
 
     def stop(number: int, frame: object) -> None:
-        print("\nStopped. A run goes on from its last checkpoint with --resume.", file=sys.stderr)
+        resumable = {"demo", "run", "server"}.intersection(sys.argv[1:2])
+        hint = " With --resume and the same --out, it goes on from its last checkpoint."
+        print(f"\nStopped.{hint if resumable else ''}", file=sys.stderr)
         sys.exit(128 + number)
 
     signal.signal(signal.SIGINT, stop)

@@ -69,7 +69,7 @@ def _plot(folder: Path, summary: Summary) -> str:
         for axes in (top, middle, bottom):
             axes.axvline(cycle * per_cycle, color="#555555", linewidth=0.8)
     top.set_ylabel("test accuracy")
-    top.yaxis.set_major_formatter(PercentFormatter(1))
+    top.yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
     _draw_deviations(middle, np.array(deviations), stride, summary)
     bottom.imshow(
         np.transpose(columns),

@@ -50,6 +50,7 @@ def serve(
 ) -> int:
     """Conduct the run to its end, and give the exit status."""
     _describe(settings, holdings)
+    log.info("Writing to %s", store.folder)
     federation = Federation(settings, holdings, store)
     with GrpcGrid(address, certificates, max_reply_bytes=federation.max_reply_bytes) as grid:
         on_listening(grid)

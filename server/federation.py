@@ -5,28 +5,25 @@ import io
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from flwr.app import RecordDict
 from flwr.serverapp import Grid
-from pydantic import BaseModel
-from torch import nn
 
-from fedsieve.common.data import Samples
 from fedsieve.common.files import Arrays, encode_stored, read_stored, write_atomically
 from fedsieve.common.messages import Offer, Revision
 from fedsieve.common.scores import Floats
 from fedsieve.common.settings import ServerSettings
-from fedsieve.common.task import build_model
 from fedsieve.common.weights import FlatModel
 from fedsieve.server.audit import Auditor
 from fedsieve.server.audit.auditor import Findings
-from fedsieve.server.audit.references import train_reference
+from fedsieve.server.audit.references import stored_reference
 from fedsieve.server.audit.revision import Change, revise_open_samples
 from fedsieve.server.cycle import Cycle
 from fedsieve.server.holdings import Holdings
-from fedsieve.server.model_file import encode_model, load_weights
+from fedsieve.server.model_file import encode_model
 from fedsieve.server.optimizer import join_state, split_state
 from fedsieve.server.records import (
     ClientSummary,
@@ -64,6 +61,7 @@ class Federation:
         if self._progress.training:
             self._cycle.load_state_dict(join_state(self._progress.training, arrays))
         self._changes: list[Change] = []
+        self._reference = partial(stored_reference, store.state, settings, holdings.schema)
         self._auditor = self._new_auditor()  # now, so that a bad setting fails before training
 
     @property
@@ -267,21 +265,7 @@ class Federation:
             seed=self._settings.seed,
         )
 
-    def _reference(self, samples: Samples, name: str) -> nn.Module:
-        """Each is trained once in a run, whatever the cycles and restarts."""
-        path, schema = self._store.state / f"{name}.safetensors", self._holdings.schema
-        if path.exists():
-            _, arrays = read_stored(path, _Reference)
-            return load_weights(build_model(self._settings.model, schema), arrays, path)
-        model = train_reference(self._settings, schema, samples, name)
-        write_atomically(path, encode_model(_Reference(), model), mode=0o600)
-        return model
-
     def _write_targets(self, posteriors: Floats) -> None:
         text = io.StringIO()
         csv.writer(text).writerows([("sample", "posterior"), *enumerate(posteriors.tolist())])
         write_atomically(self._store.folder / "targets.csv", text.getvalue().encode())
-
-
-class _Reference(BaseModel):
-    pass

@@ -34,6 +34,7 @@ def test_a_table_is_standardised_and_one_hot(tmp_path):
     [
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", "\t"),
+        CLEAN.replace("Oslo", "\uff2fslo", 1).replace("41", "\uff141"),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "Customers\nExported today,,,\n\n" + CLEAN.replace("no\n", "no\n,,,\n\n"),
         CLEAN.upper().replace(",", " , "),
@@ -64,6 +65,8 @@ def test_no_header_loses_no_row(tmp_path):
         (CLEAN + "1,2\n", "line 5: 2 cells"),
         (CLEAN + "1,2,Oslo,\n", "line 5: no label"),
         (CLEAN + "forty,2,Oslo,no\n", "line 5: 'forty' in column 'age'"),
+        (CLEAN + "Total,3.35,,3\n", "line 5: this is a row of totals"),
+        ("a;label\n1.234;x\n56;y\n", "decimals or thousands"),
         (CLEAN + CLEAN, "line 5: the header appears again"),
         (CLEAN.replace("label", "outcome"), "needs --label. Its columns are age, height"),
         (CLEAN.replace("height", "Age"), "two columns named 'age'"),

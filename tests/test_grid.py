@@ -4,9 +4,11 @@ import contextlib
 import queue
 import shutil
 import stat
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from traceback import extract_stack
 
 import grpc
 import numpy as np
@@ -154,6 +156,24 @@ def test_one_vote_for_each_name(grid, authority):
     second = RawClient(grid.address, authority.issue_client("alice"))
     assert "another process" in first.ending()
     assert list(grid.names().values()) == ["alice"]
+    assert second.call.is_active()
+
+
+def test_a_replaced_stream_that_is_not_read_frees_its_thread(grid, authority):
+    bundle = authority.issue_client("deaf")
+    first = RawClient(grid.address, bundle)
+    large = RecordDict({"a": ArrayRecord([np.zeros(2**24)])})
+    grid.push_messages([Message(large, node_id("deaf"), "query")])
+    next(first.call)
+    second = RawClient(grid.address, bundle)
+
+    def serving():
+        frames = sys._current_frames().values()
+        return sum(
+            any(f.name == "_stream_response_in_pool" for f in extract_stack(top)) for top in frames
+        )
+
+    wait_until(lambda: serving() == 1, 20)
     assert second.call.is_active()
 
 

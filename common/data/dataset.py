@@ -1,5 +1,6 @@
 """A file's content, parsed but not yet encoded."""
 
+import unicodedata
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -47,7 +48,7 @@ class Dataset:
 
 def canonical(text: str) -> str:
     """One spelling for a label or category, whatever its case, spacing or final full stop."""
-    text = " ".join(text.split()).casefold()
+    text = " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
     try:
         number = float(text)
     except ValueError:

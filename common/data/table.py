@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsieve.common.data.cells import is_missing, is_number, is_numeral
+from fedsieve.common.data.cells import is_missing, is_numeral
 from fedsieve.common.data.dataset import MEMBER, Dataset, canonical, canonical_all
 from fedsieve.common.errors import InputError
 
@@ -19,7 +20,10 @@ MAX_CELL = 200
 _PREVIEW = 200
 _LABEL_NAMES = ("label", "target", "class", "y")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
-_DIGIT_GROUP = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_COMMA_GROUP = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_DIGIT_GROUP = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
+_WHOLE = re.compile(r"[+-]?\d+")
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 Lines = dict[int, list[str]]
 
@@ -27,13 +31,18 @@ Lines = dict[int, list[str]]
 def read_table(path: Path, label: str | None, ignore: Sequence[str], labelled: bool) -> Dataset:
     """Columns of a table with no header are named by their position, from 1."""
     try:
-        lines = _split(path.read_text("utf-8-sig"))
+        text = unicodedata.normalize("NFKC", path.read_text("utf-8-sig")).replace("−", "-")
+        separator, lines = _split(text)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text: save it as CSV UTF-8") from error
     except csv.Error as error:
         raise InputError(f"{path} is not a valid table: {error}") from error
     header, lines = _separate_header(path, _drop_titles(path, lines), label)
-    columns = _name_columns(path, header, lines, {canonical(name) for name in ignore})
+    _refuse_totals(path, lines)
+    columns = {
+        name: _with_decimal_points(f"{path}, column {name!r}", cells, separator)
+        for name, cells in _name_columns(path, header, lines, set(map(canonical, ignore))).items()
+    }
     rows = np.array(list(lines))
 
     name = _label_column(path, label, list(columns), bool(header)) if labelled else None
@@ -57,7 +66,7 @@ def _membership(path: Path, cells: NDArray[np.str_]) -> NDArray[np.bool_]:
     return np.isin(values, ("1", "true", "yes"))
 
 
-def _split(text: str) -> Lines:
+def _split(text: str) -> tuple[str, Lines]:
     """The non-empty rows by line number, split at the separator that gives the most even table."""
 
     def evenness(separator: str) -> tuple[int, bool]:
@@ -69,7 +78,7 @@ def _split(text: str) -> Lines:
     separator = max(",;\t|", key=evenness)
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
-    return {line: cells for line, cells in rows if any(cells)}
+    return separator, {line: cells for line, cells in rows if any(cells)}
 
 
 def _drop_titles(path: Path, lines: Lines) -> Lines:
@@ -96,12 +105,12 @@ def _separate_header(path: Path, lines: Lines, label: str | None) -> tuple[list[
     columns = [set(map(canonical, column)) for column in zip(*preview, strict=True)]
     numeric = [all(is_numeral(c) or is_missing(c) for c in cells) for cells in columns]
     heads = [canonical(cell) for cell in first]
-    names_numbers = any(
+    like_names = sum(
         over_numbers and not is_numeral(head) and not is_missing(head)
         for head, over_numbers in zip(heads, numeric, strict=True)
     )
-    looks_like_data = any(
-        is_numeral(head) or (head and head in cells)
+    like_data = sum(
+        is_numeral(head) or (bool(head) and head in cells)
         for head, cells in zip(heads, columns, strict=True)
     )
     names_label = any(
@@ -109,7 +118,7 @@ def _separate_header(path: Path, lines: Lines, label: str | None) -> tuple[list[
         for head, cells in zip(heads, columns, strict=True)
         if head and head not in cells
     )
-    if not names_numbers and not names_label and looks_like_data:
+    if like_data > like_names and not names_label:
         return [], lines
     for line, cells in islice(lines.items(), 1, None):
         if cells == first:
@@ -119,8 +128,8 @@ def _separate_header(path: Path, lines: Lines, label: str | None) -> tuple[list[
 
 def _name_columns(
     path: Path, header: list[str], lines: Lines, ignore: set[str]
-) -> dict[str, NDArray[np.str_]]:
-    columns: dict[str, NDArray[np.str_]] = {}
+) -> dict[str, Sequence[str]]:
+    columns: dict[str, Sequence[str]] = {}
     for position, cells in enumerate(zip(*lines.values(), strict=True)):
         name = (header[position] if header else "") or str(position + 1)
         unnamed = not header or not header[position]
@@ -134,22 +143,32 @@ def _name_columns(
                 f"{path}, line {line}: column {name!r} holds over {MAX_CELL} characters. "
                 "Close the open quote, or list the column in the setting `ignore`."
             )
-        columns[name] = _with_decimal_points(f"{path}, column {name!r}", cells)
+        columns[name] = cells
     return columns
 
 
-def _with_decimal_points(place: str, cells: Sequence[str]) -> NDArray[np.str_]:
-    column, distinct = np.array(cells, dtype=str), set(cells)
-    with_comma = sorted(cell for cell in distinct if _DECIMAL_COMMA.fullmatch(cell))
-    others = distinct.difference(with_comma)
-    if not with_comma or not all(is_missing(c) or (is_number(c) and "." not in c) for c in others):
-        return column
-    if all(_DIGIT_GROUP.fullmatch(cell) for cell in with_comma):
+def _refuse_totals(path: Path, lines: Lines) -> None:
+    *earlier, last = lines
+    first_cell = lines[last][0]
+    if canonical(first_cell).rstrip(":") in _TOTALS and all(
+        lines[n][0] != first_cell for n in earlier
+    ):
+        raise InputError(f"{path}, line {last}: this is a row of totals, not a sample. Remove it.")
+
+
+def _with_decimal_points(place: str, cells: Sequence[str], separator: str) -> NDArray[np.str_]:
+    column = np.array(cells, dtype=str)
+    marked = sorted({cell for cell in cells if not is_missing(cell) and not _WHOLE.fullmatch(cell)})
+    # Semicolons are the sign of a locale in which a point groups digits.
+    groups = _DIGIT_GROUP if separator == ";" else _COMMA_GROUP
+    if marked and all(map(groups.fullmatch, marked)):
         raise InputError(
-            f"{place}: the comma in {with_comma[0]!r} could mark decimals or thousands. "
-            "Save numbers with a decimal point and no digit groups."
+            f"{place}: the mark in {marked[0]!r} could mean decimals or thousands. Save the file "
+            "with commas between cells, decimal points and no digit groups."
         )
-    return np.strings.replace(column, ",", ".")
+    if marked and all(map(_DECIMAL_COMMA.fullmatch, marked)):
+        return np.strings.replace(column, ",", ".")
+    return column
 
 
 def _label_column(path: Path, label: str | None, names: list[str], has_header: bool) -> str:

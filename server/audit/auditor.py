@@ -1,7 +1,7 @@
 """Runs one audit: scores the shadow set, calibrates the scores and reaches a verdict."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -166,7 +166,7 @@ class Auditor:
         known = self._held_out
         posterior = posteriors(scores, *known, estimate.prior)
         found = self._findings(report, estimate.prior, posterior, sealed, draws, known)
-        return Findings(found.report, found.posteriors, found.target_posteriors, estimate)
+        return replace(found, estimate=estimate)
 
     def _findings(
         self,

@@ -1,15 +1,20 @@
 """Reference models: which shadow samples each one sees, and its training."""
 
+from pathlib import Path
+
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel
 from torch import nn
 
 from fedsieve.common.data import Samples, Schema
 from fedsieve.common.errors import InputError
+from fedsieve.common.files import read_stored, write_atomically
 from fedsieve.common.learner import Learner, Work
 from fedsieve.common.scores import Mask
 from fedsieve.common.settings import AuditSettings, ServerSettings
 from fedsieve.common.task import build_model
+from fedsieve.server.model_file import encode_model, load_weights
 from fedsieve.server.optimizer import build_optimizer, learning_rate, take_step
 
 
@@ -36,6 +41,23 @@ def halves(groups: NDArray[np.int64], rng: np.random.Generator) -> Mask:
     first = np.zeros(len(groups), dtype=bool)
     first[np.lexsort((rng.random(len(groups)), groups))[::2]] = True
     return np.stack([first, ~first])
+
+
+class _Reference(BaseModel):
+    name: str
+
+
+def stored_reference(
+    folder: Path, settings: ServerSettings, schema: Schema, samples: Samples, name: str
+) -> nn.Module:
+    """Each is trained once in a run, whatever the cycles and restarts."""
+    path = folder / f"{name}.safetensors"
+    if path.exists():
+        _, arrays = read_stored(path, _Reference)
+        return load_weights(build_model(settings.model, schema), arrays, path)
+    model = train_reference(settings, schema, samples, name)
+    write_atomically(path, encode_model(_Reference(name=name), model), mode=0o600)
+    return model
 
 
 def train_reference(

@@ -147,7 +147,7 @@ class GrpcGrid(BaseGrid):
         if problem := self._admission.problem(certificate):
             log.warning("Refused %s: %s", name, problem)
             context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
-        link = Link(name, self._mailbox, self._max_reply_bytes)
+        link = Link(name, self._mailbox, self._max_reply_bytes, context.cancel)
         with self._lock:
             # One vote each. The newer connection wins, since the older may be dead unnoticed.
             if earlier := self._links.get(node_id(name)):

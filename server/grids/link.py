@@ -3,7 +3,7 @@
 import logging
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import grpc
 from flwr.app import Error, Message
@@ -17,15 +17,20 @@ from fedsieve.server.grids.mailbox import Mailbox
 log = logging.getLogger(__name__)
 
 MAX_UNANSWERED = 16
+_PARTING_SECONDS = 3
 
 
 class Link:
     """A client may send one reply to each message and nothing else, which bounds its rate."""
 
-    def __init__(self, name: str, mailbox: Mailbox, max_reply_bytes: int) -> None:
+    def __init__(
+        self, name: str, mailbox: Mailbox, max_reply_bytes: int, cancel: Callable[[], object]
+    ) -> None:
         self.name = name
         self.ending: tuple[grpc.StatusCode, str] | None = None
         self._mailbox = mailbox
+        self._cancel = threading.Timer(_PARTING_SECONDS, cancel)
+        self._cancel.daemon = True
         self._max_reply_bytes = max_reply_bytes
         self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._unanswered: set[str] = set()
@@ -49,6 +54,8 @@ class Link:
                 self._mailbox.fail(key, reason)
             self._unanswered.clear()
             self._outbox.put(None)
+        # A client that has stopped reading would otherwise hold its thread and messages for ever.
+        self._cancel.start()
 
     def outgoing(self) -> Iterator[Frame]:
         while (message := self._outbox.get()) and not self.ending:

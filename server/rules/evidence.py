@@ -56,8 +56,8 @@ def weigh(gram: Floats, limit: float, faulty: int, history: Floats) -> Weighing:
     excess = np.divide(norms, _OUTLIER_NORM * limits, out=np.zeros(count), where=limits > 0)
 
     def levels(suspicion: Floats, rounds: Floats) -> Floats:
-        typical: Floats = np.sqrt(suspicion.sum(axis=1) / np.maximum(rounds, 1))
-        return np.maximum(typical, excess)
+        typical = np.sqrt(suspicion.sum(axis=1) / np.maximum(rounds, 1))
+        return np.asarray(np.maximum(typical, excess))
 
     # Judge this round by the step that the earlier trust would take, so that there is no lag.
     trust = _trust(levels(suspicion, rounds), faulty)
