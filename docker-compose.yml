@@ -34,7 +34,8 @@ services:
     command:
       - |
         fedsieve provision --out /parties --host server --clients 7 ${FEDSIEVE_PROVISION:-}
-        chown -R 1000:1000 /parties /results
+        chown -R 1000:1000 /parties
+        chown 1000:1000 /results
         touch /tmp/ready
         # Stay until the run ends: --abort-on-container-exit would take an earlier exit for its end.
         until [ -e /results/report.html ]; do sleep 1; done

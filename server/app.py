@@ -12,7 +12,7 @@ from fedsieve.server.federation import Federation
 from fedsieve.server.holdings import Holdings
 from fedsieve.server.store import RunStore
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("flwr.fedsieve")  # `flwr run --stream` shows only Flower's loggers
 
 
 def server_app(federation: Federation | None = None) -> ServerApp:

@@ -12,6 +12,7 @@ import numpy as np
 from flwr.app import RecordDict
 from flwr.serverapp import Grid
 
+from fedsieve.common.errors import RunError
 from fedsieve.common.files import Arrays, encode_stored, read_stored, write_atomically
 from fedsieve.common.messages import Offer, Revision
 from fedsieve.common.scores import Floats
@@ -36,7 +37,7 @@ from fedsieve.server.records import (
     count_round,
 )
 from fedsieve.server.roster import Roster
-from fedsieve.server.store import RunStore
+from fedsieve.server.store import ROUNDS, RunStore
 
 log = logging.getLogger(__name__)
 
@@ -142,6 +143,8 @@ class Federation:
                 now = time.monotonic()
                 pause = min((now - start) / _MAX_CHECKPOINT_SHARE, 600)
                 due = now + max(settings.network.checkpoint_every, pause)
+        if not any(tally.trusted for tally in progress.cycle_tallies.values()):
+            raise RunError(f"no round changed the model. {self._store.folder / ROUNDS} says why.")
 
     def _audit(self) -> Findings:
         progress, left_out = self._progress, self._distrusted_holders()

@@ -132,6 +132,15 @@ def test_a_model_that_does_not_leak_passes_at_once(tmp_path):
     assert summary.accuracy > 0.95
 
 
+def test_a_model_that_never_changed_is_not_released(tmp_path):
+    rule = {"name": "threshold", "max_deviation": 1e-9}
+    run = leaky(tmp_path, rounds=3, rule=rule, audit={"enabled": False})
+    with pytest.raises(RunError, match="no round changed the model"):
+        run.run()
+    assert [line["unchanged"] for line in rounds_of(run.out)] == ["no gradient was trusted"] * 3
+    assert not (run.out / "model.safetensors").exists()
+
+
 def test_an_attackers_planted_samples_are_left_out(tmp_path):
     run = leaky(
         tmp_path,
