@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedsieve.cli.console import TIMESTAMP, show_logs
 from fedsieve.client import client_app, connect
-from fedsieve.common.data import read_dataset
+from fedsieve.common.data import read_labelled
 from fedsieve.common.settings import ClientProcessSettings
 from fedsieve.lab.hostile import hostile_app
 
@@ -17,7 +17,7 @@ def run_client(
 ) -> None:
     show_logs(prefix=TIMESTAMP)
     # A bad file should be reported now, not when the server comes up.
-    read_dataset(settings.data, label=settings.label, ignore=settings.ignore)
+    read_labelled(settings.data, settings)
     take_part(settings, address, certificates, give_up_after=give_up_after)
     log.info("The run is over")
 

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from rich.progress import MofNCompleteColumn, Progress
 
 from fedsieve.cli.console import console, print_table
-from fedsieve.cli.spreadsheet import write_csv
 from fedsieve.common.files import write_atomically
 from fedsieve.common.settings import LabSettings
+from fedsieve.common.spreadsheet import write_csv
 from fedsieve.lab.sweep import sweep
 from fedsieve.lab.trial import HONEST_ALONE, REFERENCES, Bench, Outcome
 

@@ -4,10 +4,10 @@ import sys
 from pathlib import Path
 
 from fedsieve.cli.console import console
-from fedsieve.cli.spreadsheet import write_csv
 from fedsieve.common.data import read_dataset
 from fedsieve.common.errors import InputError
 from fedsieve.common.files import read_stored
+from fedsieve.common.spreadsheet import write_csv
 from fedsieve.common.task import MODELS, build_model, outputs_of
 from fedsieve.server.model_file import load_weights
 from fedsieve.server.records import ModelNote

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedsieve.client.ledger import Ledger
 from fedsieve.client.withdrawal import choose_withdrawals
-from fedsieve.common.data import Samples, Schema, read_dataset
+from fedsieve.common.data import Samples, Schema, read_labelled
 from fedsieve.common.errors import InputError, printable
 from fedsieve.common.files import Arrays, under
 from fedsieve.common.learner import Learner
@@ -91,7 +91,7 @@ class Participant:
 
 def _own_samples(settings: ClientSettings, offer: Offer) -> Samples:
     try:
-        data = read_dataset(settings.data, label=settings.label, ignore=settings.ignore)
+        data = read_labelled(settings.data, settings)
     except InputError as error:
         raise Mismatch("the client cannot read its data", str(error)) from error
     if difference := offer.data_schema.difference(data):

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fedsieve.common.data import Dataset, Schema
+from fedsieve.common.data import Dataset, Schema, read_labelled
 from fedsieve.common.errors import InputError
 from fedsieve.common.scores import Mask
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import RunSettings
 from fedsieve.lab.partitions import deal
-from fedsieve.server.holdings import Holdings, fingerprint, read
+from fedsieve.server.holdings import Holdings, fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +43,9 @@ class Parties:
 
 def share_out(settings: RunSettings) -> Parties:
     """Set aside whichever of shadow and test data was not given. Copies stay together."""
-    data = read(settings.data, settings)
-    shadow = read(settings.shadow, settings) if settings.shadow else None
-    test = read(settings.test, settings) if settings.test else None
+    data = read_labelled(settings.data, settings)
+    shadow = read_labelled(settings.shadow, settings) if settings.shadow else None
+    test = read_labelled(settings.test, settings) if settings.test else None
     labels = [part.require_labels() for part in (data, shadow, test) if part]
     classes = settings.classes or np.unique(np.concatenate(labels)).tolist()
     # Only for telling copies: the run's own schema must hold nothing of the clients' data.

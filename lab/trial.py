@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from fedsieve.client import reply_with_gradient
-from fedsieve.common.data import Dataset, Samples, Schema, read_dataset
+from fedsieve.common.data import Dataset, Samples, Schema, read_labelled
 from fedsieve.common.data.dataset import canonical
 from fedsieve.common.errors import RunError
 from fedsieve.common.learner import Learner
@@ -62,10 +62,7 @@ class Bench:
 
     @classmethod
     def read(cls, settings: LabSettings) -> Self:
-        data, test = (
-            read_dataset(path, label=settings.label, ignore=settings.ignore)
-            for path in (settings.data, settings.test)
-        )
+        data, test = (read_labelled(path, settings) for path in (settings.data, settings.test))
         labels = np.unique(np.concatenate([data.require_labels(), test.require_labels()]))
         schema = Schema.fit(data, labels)
         return cls(settings, data, schema, schema.encode(data), schema.encode(test))

@@ -1,7 +1,5 @@
 """The whole job: train, audit, revise membership and retrain, until there is a verdict."""
 
-import csv
-import io
 import logging
 import time
 from collections.abc import Callable
@@ -17,6 +15,7 @@ from fedsieve.common.files import Arrays, encode_stored, read_stored, write_atom
 from fedsieve.common.messages import Offer, Revision
 from fedsieve.common.scores import Floats
 from fedsieve.common.settings import ServerSettings
+from fedsieve.common.spreadsheet import write_csv
 from fedsieve.common.weights import FlatModel
 from fedsieve.server.audit import Auditor
 from fedsieve.server.audit.auditor import Findings
@@ -269,6 +268,5 @@ class Federation:
         )
 
     def _write_targets(self, posteriors: Floats) -> None:
-        text = io.StringIO()
-        csv.writer(text).writerows([("sample", "posterior"), *enumerate(posteriors.tolist())])
-        write_atomically(self._store.folder / "targets.csv", text.getvalue().encode())
+        rows = [("sample", "posterior"), *enumerate(posteriors.tolist())]
+        write_csv(self._store.folder / "targets.csv", rows)

@@ -4,12 +4,11 @@ import hashlib
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from fedsieve.common.data import Dataset, Samples, Schema, read_dataset
+from fedsieve.common.data import Dataset, Samples, Schema, read_labelled
 from fedsieve.common.data.dataset import MEMBER
 from fedsieve.common.errors import InputError
 from fedsieve.common.seeds import generator
@@ -33,7 +32,11 @@ class Holdings:
     def read(cls, settings: ServerSettings) -> Self:
         if not settings.shadow or not settings.test:
             raise InputError("the server needs data of its own: give both --shadow and --test")
-        return cls.of(settings, read(settings.shadow, settings), read(settings.test, settings))
+        return cls.of(
+            settings,
+            read_labelled(settings.shadow, settings),
+            read_labelled(settings.test, settings),
+        )
 
     @classmethod
     def of(
@@ -77,7 +80,7 @@ class Holdings:
             ),
             anchor=samples[anchor],
             test=tests,
-            targets=schema.encode(read(targets, settings)) if targets else None,
+            targets=schema.encode(read_labelled(targets, settings)) if targets else None,
         )
 
     def fingerprints(self) -> dict[str, str]:
@@ -88,10 +91,6 @@ class Holdings:
             "shadow": fingerprint(shadow + self.anchor.ids.tobytes()),
             "test": fingerprint(self.test.ids.tobytes()),
         }
-
-
-def read(path: Path, settings: ServerSettings) -> Dataset:
-    return read_dataset(path, label=settings.label, ignore=settings.ignore)
 
 
 def fingerprint(content: bytes) -> str:

@@ -16,6 +16,7 @@ from fedsieve.common.data.dataset import MEMBER, Dataset, canonical_all
 from fedsieve.common.data.table import read_table
 from fedsieve.common.errors import InputError
 from fedsieve.common.files import write_atomically
+from fedsieve.common.settings import PartySettings
 
 MAX_BYTES = 16 * 2**30
 
@@ -41,6 +42,10 @@ def read_dataset(
     if labelled:
         dataset.require_labels()
     return dataset
+
+
+def read_labelled(path: Path, settings: PartySettings) -> Dataset:
+    return read_dataset(path, label=settings.label, ignore=settings.ignore)
 
 
 def write_npz(path: Path, dataset: Dataset) -> None:

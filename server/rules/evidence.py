@@ -63,7 +63,8 @@ def weigh(gram: Floats, limit: float, faulty: int, history: Floats) -> Weighing:
     trust = _trust(levels(suspicion, rounds), faulty)
     weights = trust * stretched / trust.sum()
     gain = products @ weights
-    gains = _GAIN_MEMORY * gains + _centred(scales * gain)
+    lead = _centred(scales * gain)
+    gains = _GAIN_MEMORY * gains + lead
     steps = _GAIN_MEMORY * steps + weights @ gain
     ahead = _standardised(gains, _MIN_GAIN_SPREAD * steps)
     signs = np.clip(np.stack([-ahead, ahead, -with_anchor], axis=1), 0, _CAPS)
@@ -73,7 +74,7 @@ def weigh(gram: Floats, limit: float, faulty: int, history: Floats) -> Weighing:
     excuse = 2 * with_anchor if len(gram) > count else _BENEFIT_OF_DOUBT * (1 - trust)
     signs[:, 0] *= np.clip(1 - excuse, 0, 1)
     # Nor is it suspect for catching up afterwards, or for giving back a lead.
-    balance = _BALANCE_MEMORY * balance + _centred(scales * gain)
+    balance = _BALANCE_MEMORY * balance + lead
     signs[:, 0] *= _centred(balance) < 0
     signs[:, 1] *= _centred(balance) > 0
 
