@@ -14,7 +14,7 @@ from safetensors.numpy import save
 
 from fedsieve.common.errors import InputError, RunError
 
-FORMAT = 1
+FORMAT = 2
 
 Arrays = dict[str, NDArray[Any]]
 Note = TypeVar("Note", bound=BaseModel)
@@ -68,6 +68,12 @@ def read_stored(path: Path, note_type: type[Note]) -> tuple[Note, Arrays]:
         raise
     except (SafetensorError, KeyError, ValueError) as error:
         raise InputError(f"{path} is damaged or not fedsieve's ({error})") from error
+
+
+def format_of(path: Path) -> int:
+    """Of a file that `read_stored` has accepted."""
+    with safe_open(path, framework="numpy") as file:
+        return int(file.metadata()["version"])
 
 
 def check_format(path: Path, version: int) -> None:

@@ -32,8 +32,8 @@ def _existing(path: Path) -> Path:
 
 
 def _partition(name: str) -> str:
-    if not re.fullmatch(r"iid|label|column:.+|dirichlet:(?=.*[1-9])\d*\.?\d+", name):
-        raise ValueError("expected iid, dirichlet:CONCENTRATION, label or column:NAME")
+    if not re.fullmatch(r"iid|label|(column|sole):.+|dirichlet:(?=.*[1-9])\d*\.?\d+", name):
+        raise ValueError("expected iid, dirichlet:CONCENTRATION, label, sole:CLASS or column:NAME")
     return name
 
 

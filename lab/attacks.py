@@ -65,6 +65,7 @@ class Attack:
 _STRENGTHS = (0.1, 0.2, 0.3, 0.4, 0.6, 0.8, 1, 1.4, 2, 3)
 _SEARCH_EVERY = 5
 _LATE_ROUND = 45
+_PUSH_MEMORY = 0.8
 _TRIGGER_FEATURES, _TRIGGER_VALUE = 6, 3.0
 
 
@@ -130,6 +131,29 @@ def _along_anchor(view: View) -> Tensor:
     return (view.mean @ direction) * direction
 
 
+def _hidden_follow(view: View) -> Tensor:
+    """Keeps the attackers' own skew and batch noise, and does not echo the honest clients'."""
+    push = view.leverage * (_along_anchor(view) - view.mean)
+    view.memory["push"] = push.lerp(view.memory.get("push", push), _PUSH_MEMORY)
+    return view.own + torch.as_tensor(view.memory["push"])
+
+
+def _fake_class(view: View) -> Tensor:
+    """Shares a fixed direction, as the only holders of some class would."""
+    signs = view.memory.setdefault("signs", torch.randn_like(view.mean).sign())
+    return _solved(_along_anchor)(view) + 0.3 * torch.as_tensor(signs) * view.spread
+
+
+def _frame(view: View) -> Tensor:
+    """Half the attackers each cancel one honest client, to have it blamed. The others stall."""
+    framers = len(view.own) // 2
+    rows = _solved(_nothing)(view)
+    victims = view.honest[view.honest.norm(dim=1).argsort(descending=True)[:framers]]
+    rows[framers:] += (rows[:framers] + victims).sum(dim=0) / (len(rows) - framers)
+    rows[:framers] = -victims
+    return rows
+
+
 def _nothing(view: View) -> Tensor:
     return torch.zeros_like(view.own[0])
 
@@ -172,6 +196,9 @@ ATTACKS = {
     "stall": Attack(_solved(_nothing)),
     "late-stall": Attack(_solved(_nothing, start=_LATE_ROUND)),
     "follow-anchor": Attack(_solved(_along_anchor)),
+    "hidden-follow": Attack(_hidden_follow),
+    "fake-class": Attack(_fake_class),
+    "frame": Attack(_frame),
 }
 
 

@@ -24,6 +24,10 @@ def deal(
     elif kind == "label":  # equal runs of the samples, sorted by label
         rank = np.argsort(np.lexsort((rng.random(len(first)), labels)))
         owner = rank * clients // len(first)
+    elif kind == "sole":
+        if not (held := labels == canonical(detail)).any():
+            raise InputError(f"{data.source} has no class {detail!r} to give to one client")
+        owner = np.where(held, 0, rng.permutation(len(first)) % clients)
     elif kind == "column":
         owner = _by_column(data, canonical(detail), clients, rng)[first]
     else:

@@ -43,6 +43,8 @@ class Outcome(Trial, frozen=True):
     """The share of other classes' test samples that the trigger turns into the first class."""
     attackers_suspect: float
     honest_suspect: float
+    weakest_class: float | None = None
+    """The accuracy on the class that fares worst."""
 
 
 def label_of(rule: RuleSettings) -> str:
@@ -112,6 +114,9 @@ class Bench:
             **dict(trial),
             accuracy=_accuracy(model, self.test),
             backdoor=_accuracy(model, with_trigger(others)),
+            weakest_class=min(
+                _accuracy(model, self.test[self.test.y == y]) for y in np.unique(self.test.y)
+            ),
             attackers_suspect=float(np.mean([excluded[name] for name in attackers] or 0)),
             honest_suspect=float(np.mean([excluded[n] for n in held if n not in attackers])),
         )

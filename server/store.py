@@ -18,10 +18,12 @@ from fedsieve.common.files import (
     cannot_write,
     check_format,
     encode_stored,
+    format_of,
     read_stored,
     write_atomically,
 )
 from fedsieve.common.settings import ServerSettings
+from fedsieve.server.migrations import upgrade_checkpoint
 from fedsieve.server.records import Manifest, Progress, RoundLine, Summary
 
 MANIFEST, ROUNDS, SUMMARY = "run.json", "rounds.jsonl", "summary.json"
@@ -73,7 +75,7 @@ class RunStore:
         progress, arrays = Progress(), Arrays()
         if self._checkpoint.exists():
             try:
-                progress, arrays = read_stored(self._checkpoint, Progress)
+                progress, arrays = self._read_checkpoint(self._checkpoint)
             except InputError as error:
                 if not self._previous.exists():
                     raise
@@ -81,7 +83,7 @@ class RunStore:
                     f"{error}. Move it away and resume again, to go on from the one before."
                 ) from error
         elif self._previous.exists():
-            progress, arrays = read_stored(self._previous, Progress)
+            progress, arrays = self._read_checkpoint(self._previous)
         with (self.folder / ROUNDS).open("ab") as log:
             if log.tell() < progress.rounds_bytes:
                 raise InputError(f"{log.name} is damaged: it lacks rounds that were checkpointed")
@@ -113,6 +115,11 @@ class RunStore:
     def discard_state(self) -> None:
         """It holds the weights of models that failed their audit."""
         shutil.rmtree(self.state, ignore_errors=True)
+
+    def _read_checkpoint(self, path: Path) -> tuple[Progress, Arrays]:
+        progress, arrays = read_stored(path, Progress)
+        upgrade_checkpoint(progress, format_of(path), self.manifest.settings)
+        return progress, arrays
 
     def _claim(self, settings: ServerSettings, data: Mapping[str, str]) -> Manifest:
         try:

@@ -1,6 +1,5 @@
 """The Flower Strategy."""
 
-import copy
 import logging
 import time
 from collections.abc import Iterable, Sequence
@@ -18,14 +17,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fedsieve.common.data import Samples
-from fedsieve.common.errors import RunError
 from fedsieve.common.files import Arrays
-from fedsieve.common.learner import Learner, Work
+from fedsieve.common.learner import Work
 from fedsieve.common.messages import TRAIN, pack
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import Recipe, default_max_faulty
 from fedsieve.common.task import Loss, cross_entropy
 from fedsieve.common.weights import BUFFERS, FlatModel
+from fedsieve.server.anchor import Anchor
 from fedsieve.server.grids.base import node_names
 from fedsieve.server.optimizer import learning_rate, take_step
 from fedsieve.server.rules import Baseline, History, Rule, Selection, Sieve
@@ -80,12 +79,7 @@ class TrustedGradient(Strategy):
         self.min_clients = min_clients
         self.clients_per_round = clients_per_round
         self.report: RoundReport | None = None
-        # A copy, so that the anchor's samples never touch the model's running statistics.
-        self._anchor = (
-            Learner(copy.deepcopy(model), anchor, name="anchor", loss=loss) if anchor else None
-        )
-        self._anchor_gradient: Tensor | None = None
-        self._anchor_round = ""
+        self._anchor = Anchor(model, anchor, loss, self.flat.export) if anchor else None
         self._client_history: dict[str, list[float]] = {}
         self._shared_history: Tensor | None = None
         self._published: ArrayRecord | None = None
@@ -176,25 +170,22 @@ class TrustedGradient(Strategy):
         if (columns := getattr(rule, "history_columns", None)) is not None:
             rows = [self._client_history.get(name, [0.0] * columns) for name in names]
             extras["history"] = History(np.array(rows), self._shared_history)
-        return rule(gradients, anchor=self.anchor_gradient(), **extras)
+        if self._anchor and getattr(rule, "uses_classes", False):
+            extras["classes"] = self._anchor.by_class(self._work)
+        else:
+            extras["anchor"] = self.anchor_gradient()
+        return rule(gradients, **extras)
 
     def anchor_gradient(self) -> Tensor | None:
         """This round's anchor, averaged over the rounds as the clients' gradients are."""
-        if self._anchor and self._anchor_round != self._group:
-            self._anchor.flat.load(self.flat.export())
-            work = self._work.model_copy(update={"batch_size": len(self._anchor.samples)})
-            self._anchor_gradient = self._anchor.gradient(work, self._anchor_gradient)
-            self._anchor_round = self._group
-            if not np.isfinite(self._anchor_gradient.numpy()).all():
-                raise RunError("training diverged: lower the learning rate")
-        return self._anchor_gradient
+        return self._anchor.gradient(self._work) if self._anchor else None
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "model": self.flat.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "schedule": self.schedule.state_dict() if self.schedule else None,
-            "anchor": self._anchor_gradient,
+            "anchor": self._anchor.momentum if self._anchor else None,
             "client_history": self._client_history,
             "shared_history": self._shared_history,
         }
@@ -204,7 +195,8 @@ class TrustedGradient(Strategy):
         self.optimizer.load_state_dict(state["optimizer"])
         if self.schedule:
             self.schedule.load_state_dict(state["schedule"])
-        self._anchor_gradient = state["anchor"]
+        if self._anchor:
+            self._anchor.momentum = state["anchor"]
         self._client_history = state["client_history"]
         self._shared_history = state["shared_history"]
 

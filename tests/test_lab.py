@@ -103,6 +103,7 @@ def test_partitions():
     assert np.bincount(owners("iid")).tolist() == [200] * 4
     shares = [largest_class_share(owners(p)) for p in ("iid", "dirichlet:0.1", "label")]
     assert shares[0] < 0.35 < 0.5 < shares[1] <= shares[2] == 1
+    assert set(owners("sole:B")[labels == "b"]) == {0}
     assert len(set(zip(users[:, 0], owners("column:User"), strict=True))) == 30
     with pytest.raises(InputError, match="no sample"):
         owners("column:user", clients=31)

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedsieve.server import History, Rank, Sieve, Threshold
+from fedsieve.server.rules.consensus import _held_out_gains
 
 quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 seeds = st.integers(0, 2**31)
@@ -148,12 +149,58 @@ def test_with_a_history_sieve_stays_pure_and_bounded(seed, faulty, scale, anchor
     for step in range(5):
         truth, rows = honest(seed + step, 10, 20)
         rows[:faulty] *= scale
-        before, anchor = history.clients.copy(), truth if anchored else None
-        selection = Sieve(faulty)(rows, anchor=anchor, history=history)
+        before, classes = history.clients.copy(), truth[None] if anchored else None
+        selection = Sieve(faulty)(rows, classes=classes, history=history)
         np.testing.assert_array_equal(history.clients, before)
         assert selection.trusted.sum() >= 10 - faulty
-        assert selection.mean.norm() <= rows[faulty:].norm(dim=1).max() * (8 if anchored else 1)
+        assert selection.mean.norm() <= max(*rows[faulty:].norm(dim=1), truth.norm())
         history = selection.history
         assert np.isfinite(history.clients).all()
     if scale != 0:
         assert not selection.trusted[:faulty].any()
+
+
+@quick
+@given(seeds)
+def test_held_out_gains_match_least_squares(seed):
+    rows, classes = np.split(normal(seed, 11, 30).astype(float), [8])
+    absent = np.array([[1, 4], [7, 0]])
+    gains, of_classes = _held_out_gains(np.linalg.inv(rows @ rows.T), classes @ rows.T, absent)
+    for index, client in np.ndindex(2, 8):
+        others = np.delete(rows, [*absent[index], client], axis=0)
+        consensus = np.linalg.lstsq(others, np.ones(len(others)))[0]
+        assert gains[index, client] == pytest.approx(rows[client] @ consensus)
+        assert of_classes[index, :, client] == pytest.approx(classes @ consensus)
+
+
+def skewed_rounds(seed, mixes, forge=lambda rows: rows):
+    """Twenty rounds with clients who are mixes of five classes. Gives the last selection."""
+    rng = np.random.default_rng(seed)
+    classes = rng.normal(size=(5, 400))
+    classes += 0.1 * rng.normal(size=400) - mixes.mean(axis=0) @ classes
+    history = History(np.zeros((len(mixes), Sieve.history_columns)))
+    for _ in range(20):
+        rows = forge(mixes @ classes + 0.05 * rng.normal(size=(len(mixes), 400)))
+        selection = Sieve(3)(torch.tensor(rows), history=history, classes=torch.tensor(classes))
+        history = selection.history
+    return selection
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_colluders_who_cancel_the_mean_are_found_among_skewed_clients(seed):
+    def cancel(rows):
+        rows[:3] -= rows.sum(axis=0) / 3
+        return rows
+
+    selection = skewed_rounds(seed, np.random.default_rng(seed).dirichlet([0.3] * 5, 15), cancel)
+    assert list(selection.reasons) == [0, 1, 2]
+    assert "cancels what the others agree on" in selection.reasons.values()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_only_holder_of_a_class_keeps_its_trust(seed):
+    mixes = np.pad(np.random.default_rng(seed).dirichlet([0.5] * 4, 15), [(0, 0), (0, 1)])
+    mixes[0] = np.eye(5)[4]
+    selection = skewed_rounds(seed, mixes)
+    assert selection.trusted.all()
+    assert not selection.trust

@@ -1,9 +1,9 @@
 """Weighs each client by what its gradients have done over the rounds.
 
 Under skewed data, one round cannot tell an attacker from an honest client with unusual classes. But
-⟨gradient, step⟩ is how much a step lowers that client's loss, and over a few rounds it is much the
-same for all honest clients, whatever their classes. To bend or stall the steps, an attacker must
-gain far more from them, or far less, than the others do.
+⟨gradient, direction⟩ is how much a move in that direction lowers a client's loss: its **gain**. An
+honest client's data is a mix of classes, so its gain lies between those of the anchor's classes,
+along any direction. Two are watched: the steps taken, and the clients' consensus.
 """
 
 from dataclasses import dataclass
@@ -11,21 +11,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsieve.common.scores import Floats
+from fedsieve.server.rules.consensus import dissent, middle
 from fedsieve.server.rules.selection import OUTLIER
 
-COLUMNS = 8
-_REASONS = ("works against the others", "pulls the model its own way", "opposes the anchor")
+_REASONS = (
+    "works against the others",
+    "pulls the model its own way",
+    "cancels what the others agree on",
+)
+COLUMNS = 3 + len(_REASONS)
 
 # The share of each running sum that is kept from one round to the next.
-_GAIN_MEMORY, _AGREEMENT_MEMORY, _SUSPICION_MEMORY, _BALANCE_MEMORY = 0.9, 0.95, 0.99, 0.995
-# The most that one round can count for each reason. An anchor may be unrepresentative, so its
-# word alone lowers a client's trust but cannot exclude it.
-_CAPS = np.array([4, 4, 1.25])
-_EXCLUDED_AT = 1.5
+_GAIN_MEMORY, _SUSPICION_MEMORY = 0.9, 0.99
+_MAX_PER_ROUND, _EXCLUDED_AT = 4, 1.5
 _MIN_GAIN_SPREAD = 0.1
-_VOUCHED_FROM, _MAX_STRETCH = 0.5, 8
 _OUTLIER_NORM = 2.5
-_BENEFIT_OF_DOUBT = 0.7
+# The anchor has few samples of a class, so a holder's gradient only partly lies along the class's.
+_CLASS_ROOM, _SHARE_ROOM, _SHARE_RANGE = 1.4, 4, (0.6, 2)
+# What each reason counts for. Without every class in the anchor, an oddity may be a rare class.
+_WEIGHTS, _WEIGHTS_IN_DOUBT = np.array([2, 2, 1.4]), np.array([1, 1, 0.4])
+_BENEFIT_OF_DOUBT = np.array([0.7, 0, 0.7])
 
 
 @dataclass(frozen=True)
@@ -35,60 +40,70 @@ class Weighing:
     scales: Floats
     reasons: list[str]
     history: Floats
+    class_leads: Floats
 
 
-def weigh(gram: Floats, limit: float, faulty: int, history: Floats) -> Weighing:
-    """`gram` ends with the anchor, if there is one. `limit` is the bound on a gradient's norm."""
+def weigh(
+    gram: Floats, limit: float, faulty: int, history: Floats, class_leads: Floats | float
+) -> Weighing:
+    """`gram` ends with the anchor's classes, if any. `limit` is the bound on a gradient's norm."""
     count = len(history)
-    products, norms = gram[:count, :count], np.sqrt(gram.diagonal()[:count])
-    gains, steps, balance, agreement, rounds, *_ = history.T
+    leads, steps, rounds, *_ = history.T
     suspicion = history[:, -len(_REASONS) :]
-    scales = shrinking(norms, limit)
+    norms, class_norms = np.split(np.sqrt(gram.diagonal()), [count])
+    held = class_norms > 0
 
-    if len(gram) > count:
-        agreement = _AGREEMENT_MEMORY * agreement + _centred(scales * gram[:count, count])
-    with_anchor = _standardised(agreement)
-    # A client that alone holds a class has a long gradient that the others work against. If the
-    # anchor agrees with it unusually well, it is given more room.
-    vouched = np.maximum(with_anchor - _VOUCHED_FROM, 0)
-    limits = limit * np.minimum(1 + 2 * vouched, _MAX_STRETCH)
-    stretched = shrinking(norms, limits)
+    # The only holder of a class has a long gradient. It may be as long as that class's, as far as
+    # it points the same way.
+    along = gram[count:, :count][held] / class_norms[held, None]
+    limits = np.minimum(class_norms[held, None], _CLASS_ROOM * along).max(axis=0, initial=limit)
+    scales = shrinking(norms, limits)
     excess = np.divide(norms, _OUTLIER_NORM * limits, out=np.zeros(count), where=limits > 0)
+    products = scales[:, None] * gram[:count, :count] * scales
+    with_classes = gram[count:, :count] * scales
+    # A short gradient cannot be made mostly of a class whose gradient is long.
+    shares = np.clip(_SHARE_ROOM * along, *np.outer(_SHARE_RANGE, norms))
+    shares = np.minimum(1, shares * scales / class_norms[held, None])
 
-    def levels(suspicion: Floats, rounds: Floats) -> Floats:
+    def trust_from(suspicion: Floats, rounds: Floats) -> Floats:
         typical = np.sqrt(suspicion.sum(axis=1) / np.maximum(rounds, 1))
-        return np.asarray(np.maximum(typical, excess))
+        return _trust(np.maximum(typical, excess), faulty)
 
     # Judge this round by the step that the earlier trust would take, so that there is no lag.
-    trust = _trust(levels(suspicion, rounds), faulty)
-    weights = trust * stretched / trust.sum()
-    gain = products @ weights
-    lead = _centred(scales * gain)
-    gains = _GAIN_MEMORY * gains + lead
-    steps = _GAIN_MEMORY * steps + weights @ gain
-    ahead = _standardised(gains, _MIN_GAIN_SPREAD * steps)
-    signs = np.clip(np.stack([-ahead, ahead, -with_anchor], axis=1), 0, _CAPS)
-
-    # An honest client that is left out falls behind, and must not be kept out for that. The anchor
-    # can tell that its data is missed; without one, leaving it out is itself the excuse.
-    excuse = 2 * with_anchor if len(gram) > count else _BENEFIT_OF_DOUBT * (1 - trust)
-    signs[:, 0] *= np.clip(1 - excuse, 0, 1)
-    # Nor is it suspect for catching up afterwards, or for giving back a lead.
-    balance = _BALANCE_MEMORY * balance + lead
-    signs[:, 0] *= _centred(balance) < 0
-    signs[:, 1] *= _centred(balance) > 0
+    trust = trust_from(suspicion, rounds)
+    weights = trust / trust.sum()
+    gains = products @ weights
+    leads = _GAIN_MEMORY * leads + gains - middle(gains)
+    class_leads = _GAIN_MEMORY * class_leads + with_classes @ weights - middle(gains)
+    steps = _GAIN_MEMORY * steps + weights @ gains
+    spread = 2 * middle(np.abs(leads - middle(leads))) + _MIN_GAIN_SPREAD * steps
+    possible = shares * class_leads[held, None]
+    beyond = [possible.min(axis=0, initial=0) - leads, leads - possible.max(axis=0, initial=0)]
+    signs = np.column_stack(
+        [
+            *np.divide(beyond, spread, out=np.zeros((2, count)), where=spread > 0),
+            dissent(products, with_classes[held], shares, faulty, suspicion.sum(axis=1)),
+        ]
+    )
+    if held.any() and held.all():
+        signs = np.clip(_WEIGHTS * signs, 0, _MAX_PER_ROUND)
+    else:
+        # An honest client that is left out falls behind, and must not be kept out for that.
+        signs = np.clip(_WEIGHTS_IN_DOUBT * signs, 0, _MAX_PER_ROUND)
+        signs *= 1 - _BENEFIT_OF_DOUBT * (1 - trust[:, None])
 
     worst = np.arange(len(_REASONS)) == signs.argmax(axis=1)[:, None]
     suspicion = _SUSPICION_MEMORY * suspicion + worst * signs**2
     rounds = _SUSPICION_MEMORY * rounds + 1
     return Weighing(
-        trust=_trust(levels(suspicion, rounds), faulty),
-        scales=stretched,
+        trust=trust_from(suspicion, rounds),
+        scales=scales,
         reasons=[
             OUTLIER if far >= _EXCLUDED_AT else _REASONS[main]
             for far, main in zip(excess, suspicion.argmax(axis=1), strict=True)
         ],
-        history=np.column_stack([gains, steps, balance, agreement, rounds, suspicion]),
+        history=np.column_stack([leads, steps, rounds, suspicion]),
+        class_leads=class_leads,
     )
 
 
@@ -102,18 +117,3 @@ def _trust(levels: Floats, faulty: int) -> Floats:
     trust = np.clip((_EXCLUDED_AT - levels) / (_EXCLUDED_AT - 1), 0, 1)
     trust[np.argsort(levels, kind="stable")[: len(levels) - faulty]] = 1
     return trust
-
-
-def _centred(values: Floats) -> Floats:
-    return values - _middle(values)
-
-
-def _standardised(values: Floats, floor: Floats | float = 0) -> Floats:
-    """In units of twice the median distance from the median, which f clients cannot inflate."""
-    centred = _centred(values)
-    spread = 2 * _middle(np.abs(centred)) + floor + np.zeros(len(values))
-    return np.asarray(np.divide(centred, spread, out=np.zeros(len(values)), where=spread > 0))
-
-
-def _middle(values: Floats) -> float:
-    return float(np.sort(values)[len(values) // 2])

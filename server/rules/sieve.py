@@ -4,6 +4,7 @@ import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedsieve.common.scores import Floats, Mask
@@ -26,18 +27,26 @@ class Sieve:
     max_faulty: int | None = None
     """f. By default max(1, n // 5), or 0 under three gradients."""
     history_columns = COLUMNS
+    uses_classes = True
 
     def __post_init__(self) -> None:
         if self.max_faulty is not None and self.max_faulty < 0:
             raise ValueError(f"max_faulty cannot be negative, got {self.max_faulty}")
 
     def __call__(
-        self, gradients: Tensor, *, anchor: Tensor | None = None, history: History | None = None
+        self,
+        gradients: Tensor,
+        *,
+        anchor: Tensor | None = None,
+        history: History | None = None,
+        classes: Tensor | None = None,
     ) -> Selection:
+        """With a history, the anchor is used class by class: `classes` is (k, d)."""
         check_input(gradients, anchor)
         count = len(gradients)
         faulty = self._faulty_among(count)
-        gram = gram_matrix(gradients, anchor)
+        anchors = classes if history else None if anchor is None else anchor[None]
+        gram = gram_matrix(gradients, gradients[:0] if anchors is None else anchors)
         usable = gram.diagonal() < 1e300  # excludes NaN, and leaves room for sums
         if not usable[count:].all():
             raise ValueError("the anchor is not finite")
@@ -54,8 +63,10 @@ class Sieve:
             scales[rows] = shrinking(norms, limit)
             trust[rows] = _best_subset(gram, scales[rows], faulty)
         else:
-            weighing = weigh(gram, limit, faulty, history.clients[rows])
-            history, reasons = History(history.clients.copy()), np.full(count, "", dtype=object)
+            class_leads = 0.0 if history.shared is None else history.shared.numpy()
+            weighing = weigh(gram, limit, faulty, history.clients[rows], class_leads)
+            history = History(history.clients.copy(), torch.from_numpy(weighing.class_leads))
+            reasons = np.full(count, "", dtype=object)
             trust[rows], scales[rows] = weighing.trust, weighing.scales
             history.clients[rows], reasons[rows] = weighing.history, weighing.reasons
         deviations[rows] = _deviations(products, scales[rows], trust[rows])
