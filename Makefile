@@ -12,7 +12,7 @@ install: $(VENV)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps --constraint constraints.txt byzfl  # a peer, for tests
+	$(BIN)/pip install --quiet --no-deps --constraint constraints.txt byzfl sacroml  # peers, for tests
 	mkdir -p $(SOURCES) && ln -sfn "$(CURDIR)" $(SOURCES)/fedsieve
 	touch $@
 

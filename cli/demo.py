@@ -17,7 +17,7 @@ _SETTINGS = {
     "rounds": 800,
     "budget": 0.3,
     "optimizer": {"learning_rate": 0.5},
-    "audit": {"threshold": 0.12, "cycles": 3, "sealed": 0.85, "withdraw": 0.1},
+    "audit": {"threshold": 0.12, "tail": 0.12, "cycles": 3, "sealed": 0.85, "withdraw": 0.1},
 }
 
 
@@ -47,7 +47,8 @@ def demo_settings(folder: Path, flags: dict[str, Any]) -> RunSettings:
         f"Demo: scikit-learn's handwritten digits. client-{settings.clients} attacks, by flipping "
         f"and scaling its gradient. Clean digits barely leak, so {_MISLABELLED:.0%} of the client "
         "and shadow samples are mislabelled on purpose: models memorise odd records. So small a "
-        "shadow set cannot prove the default threshold on leakage, so the demo sets "
-        f"{settings.audit.threshold:g}.\n"
+        "shadow set cannot prove the default limits, so the demo sets leakage "
+        f"{settings.audit.threshold:g}, and {settings.audit.tail:.0%} of members found at 1% false "
+        "positives.\n"
     )
     return settings

@@ -29,14 +29,14 @@ def run_locally(settings: RunSettings, out: Path, *, resume: bool) -> int:
         from fedsieve.cli.serving import serve
         from fedsieve.lab.attacks import find_attack
         from fedsieve.lab.parties import share_out
-        from fedsieve.server.store import RunStore, check_unused
+        from fedsieve.server.store import RunStore, check_unused, settings_for
 
         check_unused(out, resume=resume)
         if settings.attack:
             find_attack(settings.attack)  # a bad name should fail here, not in a client
         threads = max(1, torch.get_num_threads() // settings.clients)
         torch.set_num_threads(threads)
-        folder, parties = Path(name), share_out(settings)
+        folder, parties = Path(name), share_out(settings_for(out, settings))
         write_parties(folder, parties, hosts=[])
         clients = [
             LocalClient(

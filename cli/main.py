@@ -24,6 +24,7 @@ app.add_typer(certs.app, name="certs")
 Config = Annotated[Path | None, Option(help="A TOML file of settings. Flags override it.")]
 Data = Annotated[Path | None, Option(help="Training data: .npz, .csv, .tsv or IDX images.")]
 Label = Annotated[str | None, Option(help="A table's label column, by name or number.")]
+User = Annotated[str | None, Option(help="A column of user ids, to audit per user.")]
 Shadow = Annotated[Path | None, Option(help="Data for the audit, shareable with every client.")]
 Test = Annotated[Path | None, Option(help="Data for measuring accuracy.")]
 Model = Annotated[str | None, Option(help="mlp (default), cnn, linear or module:function.")]
@@ -46,8 +47,9 @@ def _settings_flags(context: typer.Context, *others: str) -> dict[str, Any]:
     flags = {k: v for k, v in context.params.items() if k not in ("config", *others)}
     if flags.pop("no_audit", False):
         flags["audit.enabled"] = False
-    if "listen" in flags:
-        flags["network.listen"] = flags.pop("listen")
+    for flag, setting in {"listen": "network.listen", "targets": "audit.targets"}.items():
+        if flag in flags:
+            flags[setting] = flags.pop(flag)
     return flags
 
 
@@ -74,6 +76,7 @@ def run(
     out: Out,
     data: Data = None,
     label: Label = None,
+    user: User = None,
     shadow: Shadow = None,
     test: Test = None,
     model: Model = None,
@@ -103,6 +106,7 @@ def server(
     shadow: Shadow = None,
     test: Test = None,
     label: Label = None,
+    user: User = None,
     listen: Annotated[str | None, Option(help="HOST:PORT (default 127.0.0.1:9440).")] = None,
     model: Model = None,
     clients: Clients = None,
@@ -162,6 +166,30 @@ def provision(
     from fedsieve.cli.provision import provision
 
     provision(out, host or [], config, {"data": data, "label": label, "clients": clients})
+
+
+@app.command()
+def audit(
+    context: typer.Context,
+    saved: Annotated[Path, Argument(metavar="MODEL", help="A run's folder or a safetensors file.")],
+    out: Out,
+    shadow: Annotated[Path | None, Option(help="Labelled samples, some of them members.")] = None,
+    members: Annotated[Path | None, Option(help="The training data, if it is known.")] = None,
+    test: Annotated[Path | None, Option(help="Non-members, if membership is unknown.")] = None,
+    targets: Annotated[Path | None, Option(help="More samples to give posteriors for.")] = None,
+    label: Label = None,
+    user: User = None,
+    model: Model = None,
+    rounds: Annotated[int | None, Option(help="Training steps for each reference model.")] = None,
+    seed: Seed = None,
+    cache: Annotated[Path | None, Option(help="Keeps reference models for later audits.")] = None,
+    config: Config = None,
+) -> None:
+    """Measure what a saved model gives away of its training data."""
+    from fedsieve.cli.audit import audit_model, show_audit
+
+    flags = _settings_flags(context, "saved", "out", "cache")
+    raise typer.Exit(show_audit(audit_model(saved, out, cache, config, flags), out))
 
 
 @app.command()

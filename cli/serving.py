@@ -17,7 +17,7 @@ from fedsieve.common.wire.certificates import Bundle
 from fedsieve.server import GrpcGrid, server_app
 from fedsieve.server.federation import Federation
 from fedsieve.server.holdings import Holdings
-from fedsieve.server.store import RunStore
+from fedsieve.server.store import RunStore, settings_for
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ _FAREWELL_SECONDS = 15
 def run_server(settings: ServerSettings, out: Path, certificates: Path, *, resume: bool) -> int:
     show_logs(prefix=TIMESTAMP)
     Bundle.read(certificates)  # before the folder is claimed
+    settings = settings_for(out, settings)
     holdings = Holdings.read(settings)
     with RunStore(out, settings, holdings.fingerprints(), resume=resume) as store:
 
@@ -67,7 +68,12 @@ def _describe(settings: ServerSettings, holdings: Holdings) -> None:
     log.info(
         "%d clients, of which %d may be hostile. The server holds %d shadow (%d sealed), %d anchor "
         "and %d test samples.",
-        *(settings.clients, settings.faulty, len(shadow.samples), shadow.sealed.sum()),
+        *(
+            settings.clients,
+            settings.faulty,
+            len(shadow.samples),
+            len(shadow.samples_of(shadow.sealed)),
+        ),
         *(len(holdings.anchor), len(holdings.test)),
     )
     if not settings.faulty:

@@ -1,5 +1,7 @@
 """A run's results in plain words, for the terminal and the report alike."""
 
+from fedsieve.server.audit import AuditReport
+from fedsieve.server.audit.rates import Interval
 from fedsieve.server.records import CycleAudit, Summary
 
 Table = tuple[list[str], list[list[str]]]
@@ -16,23 +18,21 @@ def verdict_lines(summary: Summary) -> list[str]:
     lines = [_HEADLINES[summary.verdict]]
     if summary.audits:
         last = summary.audits[-1]
-        confidence = summary.settings["audit"]["confidence"]
-        lines.append(
-            f"{last.reason[0].upper()}{last.reason[1:]} (threshold {last.threshold:g} on the "
-            f"{last.statistic} leakage, at {100 * confidence:g}% confidence)."
-        )
+        lines.append(reason_line(last))
         if last.holders_left_out:
             names = ", ".join(last.holders_left_out)
             lines.append(f"Left out as mostly suspect or away: the samples planted at {names}.")
         if last.calls_for_retraining:
             lines.append(
                 "Try fewer --rounds, weight decay or a smaller model; or withdraw more, with "
-                "audit.withdraw, audit.cycles and the clients' budget."
+                "audit.cycles and the clients' budget; or set remedy.name to sgld or dp-sgd."
             )
         elif not summary.released:
             lines.append(
-                "Try a larger --shadow set, or set an audit.threshold that its size allows."
+                "Try a larger --shadow set, or looser limits: audit.threshold and audit.tail."
             )
+    if summary.privacy:
+        lines.append(summary.privacy)
     if summary.unchanged_rounds:
         lines.append(
             f"{summary.unchanged_rounds} of {summary.rounds} rounds changed nothing: rounds.jsonl "
@@ -41,39 +41,104 @@ def verdict_lines(summary: Summary) -> list[str]:
     return lines
 
 
+def reason_line(audit: AuditReport) -> str:
+    return f"{audit.reason[0].upper()}{audit.reason[1:]}. {_limits(audit)}."
+
+
 def audit_line(audit: CycleAudit) -> str:
     outcome = "passed" if audit.verdict == "passed" else f"failed ({audit.verdict})"
-    if audit.leakage is None:
-        return f"Audit {audit.cycle + 1} {outcome}: {audit.reason}"
+    if audit.leakage is None or audit.tail is None:
+        return f"Audit {audit.cycle + 1} {outcome}: {audit.reason}. {_limits(audit)}"
     return (
         f"Audit {audit.cycle + 1} {outcome}: leakage {audit.leakage:.3f}, at most "
-        f"{audit.upper:.3f}; threshold {audit.threshold:g}"
+        f"{audit.upper:.3f} (limit {audit.threshold:g}); TPR {audit.tail.value:.1%}, at most "
+        f"{audit.tail.upper:.1%} (limit {audit.tail_limit:.1%})"
     )
 
 
-def audit_table(summary: Summary) -> Table:
-    def number(value: float | None) -> str:
-        return "-" if value is None else f"{value:.3f}"
+def _limits(audit: AuditReport) -> str:
+    limits = f"Limits: {audit.statistic} leakage {audit.threshold:g}"
+    if audit.tail_limit is None:
+        return limits
+    return f"{limits}, and {100 * audit.tail_limit:g}% of members found at 1% false positives"
 
-    heads = ["Audit", "Accuracy", "Prior", "Leakage", "Bounds", "Chance", "Remaining", "Verdict"]
+
+def audit_table(summary: Summary) -> Table:
+    heads = ["Audit", "Accuracy", "Prior", "Leakage", "Bounds", "Chance", "AUC", "TPR", "Verdict"]
     return heads, [
         [
             str(audit.cycle + 1),
             f"{audit.accuracy:.1%}",
-            number(audit.prior),
-            number(audit.leakage),
+            _number(audit.prior, ".2f"),
+            _number(audit.leakage),
             "-" if audit.lower is None else f"{audit.lower:.3f}-{audit.upper:.3f}",
-            number(audit.chance),
-            number(audit.remaining_leakage),
+            _number(audit.chance),
+            _number(audit.auc.value if audit.auc else None),
+            _number(audit.tail.value if audit.tail else None, ".1%"),
             audit.verdict,
         ]
         for audit in summary.audits
     ]
 
 
+def figures_table(audit: AuditReport) -> Table:
+    """All that one audit measured."""
+    bounds = f"{_number(audit.lower)} to {_number(audit.upper)}"
+    rows = [
+        [f"Prior ({audit.prior_source})", _number(audit.prior), "", ""],
+        [f"Leakage ({audit.statistic})", _number(audit.leakage), bounds, _number(audit.chance)],
+        *(
+            [f"  {name} |P − α|", _number(value), "", ""]
+            for name, value in audit.statistics.items()
+        ),
+        ["Leakage of remaining members", _number(audit.remaining_leakage), "", ""],
+        ["AUC", *_interval(audit.auc, ".3f"), "0.500"],
+        *(
+            [
+                f"TPR at {float(rate):.1%} false positives",
+                *_interval(found, ".1%"),
+                f"{float(rate):.1%}",
+            ]
+            for rate, found in audit.true_positives.items()
+        ),
+        ["Calibration error", _number(audit.calibration_error), "", ""],
+    ]
+    return ["Figure", "Value", "Interval", "Chance"], [row for row in rows if row[1] != "-"]
+
+
+def class_table(audit: AuditReport) -> Table:
+    """The leakiest classes come first."""
+    return ["Class", "Members", "Others", "Leakage", "AUC", "Interval", "TPR"], [
+        [
+            *(name, str(c.members), str(c.others), _number(c.leakage)),
+            *(*_interval(c.auc, ".3f"), f"{c.true_positives:.1%}"),
+        ]
+        for name, c in sorted(audit.classes.items(), key=lambda item: -item[1].leakage)
+    ]
+
+
+def _number(value: float | None, style: str = ".3f") -> str:
+    return "-" if value is None else format(value, style)
+
+
+def _interval(found: Interval | None, style: str) -> tuple[str, str]:
+    if found is None:
+        return "-", ""
+    return format(found.value, style), f"{found.lower:{style}} to {found.upper:{style}}"
+
+
 def client_table(summary: Summary) -> Table:
     """The most suspect clients come first."""
-    heads = ["Client", "Samples", "Withdrawn", "Rejected", "Missing", "Suspect", "Mostly as"]
+    heads = [
+        "Client",
+        "Samples",
+        "Withdrawn",
+        "Rejected",
+        "Missing",
+        "Suspect",
+        "TPR",
+        "Mostly as",
+    ]
     rows = []
     for name, c in sorted(
         summary.clients.items(), key=lambda item: item[1].trusted - item[1].asked
@@ -81,14 +146,19 @@ def client_table(summary: Summary) -> Table:
         counts = (c.rejected, c.missing, c.suspect)
         shares = [f"{count / max(1, c.asked):.1%}" for count in counts]
         reason = max(c.reasons, key=c.reasons.__getitem__, default="")
-        rows.append([name, str(c.samples), str(c.withdrawn), *shares, reason])
+        rows.append(
+            [name, str(c.samples), str(c.withdrawn), *shares, _number(c.found, ".1%"), reason]
+        )
     return heads, rows
 
 
-CLIENT_NOTE = "Shares are of the rounds in which a client was asked."
+CLIENT_NOTE = (
+    "Shares are of the rounds in which a client was asked. TPR is for its own samples, as it "
+    "reports it."
+)
 AUDIT_NOTE = (
     "Leakage is |P − α| on the sealed shadow samples. Chance is what a model with no leak can "
-    "show. Remaining counts only the members that were not withdrawn."
+    "show. TPR is the share of members found at 1% false positives."
 )
 
 

@@ -59,6 +59,7 @@ def client_app(
     app = ClientApp(mods=[_keep_errors_private])
     app.query("join")(partial(_join, site))
     app.query("revise")(partial(_revise, site))
+    app.query("assess")(partial(_assess, site))
     app.query("checkpoint")(partial(_checkpoint, site))
     app.train(mods=list(mods))(partial(_train, site))
     return app
@@ -121,6 +122,12 @@ def _revise(site: _Site, message: Message, context: Context) -> Message:
     participant = site.find(revision.run, context)
     participant.revise(revision, {k: a.copy() for k, a in arrays_of(message.content).items()})
     return Message(pack(participant.ledger.standing()), reply_to=message)
+
+
+def _assess(site: _Site, message: Message, context: Context) -> Message:
+    note = note_of(message, Revision)
+    standing = site.find(note.run, context).assess(note, arrays_of(message.content))
+    return Message(pack(standing), reply_to=message)
 
 
 def _checkpoint(site: _Site, message: Message, context: Context) -> Message:

@@ -32,14 +32,17 @@ class Ledger:
     def revisions(self) -> int:
         return len(self._history.withdrawn)
 
+    def held(self) -> Samples:
+        return self.own + self.planted
+
     def training_set(self) -> Samples:
-        held = self.own + self.planted
-        return held[~np.isin(held.ids, self.withdrawn)]
+        held = self.held()
+        return held[~np.isin(held.keys, self.withdrawn)]
 
     def record(self, admit: Samples, withdraw: Ids) -> None:
         """Apply the next revision. It is on disk before it takes effect."""
         planted, withdrawn = self.planted + admit, np.union1d(self.withdrawn, withdraw)
-        count = int(np.isin(self.own.ids, withdraw).sum())
+        count = int(np.isin(self.own.keys, withdraw).sum())
         history = _History(withdrawn=[*self._history.withdrawn, count])
         arrays = prefixed("planted", planted.arrays()) | {"withdrawn": withdrawn}
         write_atomically(self._path, encode_stored(history, arrays), mode=0o600)
@@ -61,5 +64,5 @@ class Ledger:
         return Standing(
             samples=len(self.own),
             withdrawn=self._history.withdrawn,
-            withdrawn_shadow=np.intersect1d(self.planted.ids, self.withdrawn).tolist(),
+            withdrawn_shadow=np.intersect1d(self.planted.keys, self.withdrawn).tolist(),
         )

@@ -6,19 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
+from fedsieve.client.exposure import Exposure, places_of
 from fedsieve.client.ledger import Ledger
 from fedsieve.client.withdrawal import choose_withdrawals
-from fedsieve.common.data import Samples, Schema, read_labelled
+from fedsieve.common.data import Dataset, Samples, Schema, read_labelled
 from fedsieve.common.errors import InputError, printable
 from fedsieve.common.files import Arrays, under
 from fedsieve.common.learner import Learner
-from fedsieve.common.messages import Offer, Revision
-from fedsieve.common.scores import SCORES, Floats
+from fedsieve.common.messages import Offer, Revision, Standing
 from fedsieve.common.settings import ClientSettings
-from fedsieve.common.task import build_model, errors_of
+from fedsieve.common.task import build_model
 from fedsieve.common.weights import FlatModel
 
 log = logging.getLogger(__name__)
+
+TABLE = "samples.csv"
 
 Prepare = Callable[[Samples, Schema], Samples]
 """Changes the features or labels of a training set, keeping its rows and their order."""
@@ -48,7 +50,9 @@ class Participant:
             )
         self.offer = offer
         self.folder = folder
-        self.ledger = Ledger(folder / "ledger.safetensors", _own_samples(settings, offer))
+        data, own = _own_data(settings, offer)
+        self.ledger = Ledger(folder / "ledger.safetensors", own)
+        self._places = places_of(data, offer.data_schema.user)
         self._budget = settings.budget
         model = build_model(settings.model, offer.data_schema)
         _compare_tensors(offer.tensors, FlatModel(model).describe())
@@ -59,37 +63,35 @@ class Participant:
         """Revisions apply in order and once each; any other is ignored."""
         if revision.number != self.ledger.revisions:
             return
+        exposure = Exposure.measure(self.ledger, self.learner, revision, arrays)
         withdraw = choose_withdrawals(
             self.ledger,
-            self._scores(revision, arrays),
+            exposure.scores[~np.isin(self.ledger.held().keys, self.ledger.withdrawn)],
             requested=arrays["withdraw"],
             share=revision.share,
             budget=self._budget,
         )
         self.ledger.record(Samples(**under("admit", arrays)), withdraw)
+        exposure.write_table(self.folder / TABLE, self.ledger, self._places)
         learner = self.learner
         self.learner = Learner(learner.flat.model, self._training_set(), name=learner.name)
         if revision.number:
             standing = self.ledger.standing()
             log.info("Withdrew %d of %d own samples", standing.withdrawn[-1], standing.samples)
 
+    def assess(self, note: Revision, arrays: Arrays) -> Standing:
+        """Score the last model, and change nothing."""
+        exposure = Exposure.measure(self.ledger, self.learner, note, arrays)
+        exposure.write_table(self.folder / TABLE, self.ledger, self._places)
+        log.info("Each sample's posterior and status is in %s", self.folder / TABLE)
+        return self.ledger.standing().model_copy(update={"found": exposure.found(self.ledger)})
+
     def _training_set(self) -> Samples:
         samples = self.ledger.training_set()
         return self._prepare(samples, self.offer.data_schema) if self._prepare else samples
 
-    def _scores(self, revision: Revision, arrays: Arrays) -> Floats:
-        if not revision.references:
-            return np.zeros(len(self.learner.samples))
 
-        def errors(name: str) -> Floats:
-            self.learner.flat.load(under(name, arrays))
-            return errors_of(self.learner.flat.model, self.learner.samples)
-
-        references = np.stack([errors(f"reference-{i}") for i in range(revision.references)])
-        return SCORES[revision.score](errors("trained")[None], references)
-
-
-def _own_samples(settings: ClientSettings, offer: Offer) -> Samples:
+def _own_data(settings: ClientSettings, offer: Offer) -> tuple[Dataset, Samples]:
     try:
         data = read_labelled(settings.data, settings)
     except InputError as error:
@@ -97,7 +99,7 @@ def _own_samples(settings: ClientSettings, offer: Offer) -> Samples:
     if difference := offer.data_schema.difference(data):
         raise Mismatch(f"the schema differs: the client's data {difference}")
     try:
-        return offer.data_schema.encode(data)
+        return data, offer.data_schema.encode(data)
     except InputError as error:  # it quotes a value, which must stay here
         public = "the schema differs: a label or value of the client's does not fit it"
         raise Mismatch(public, str(error)) from error

@@ -1,11 +1,12 @@
 """Chooses which samples to withdraw. The limits are the client's own: no server can lift them."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 
 from fedsieve.client.ledger import Ledger
+from fedsieve.common.data import Samples
 from fedsieve.common.data.samples import Ids
 from fedsieve.common.scores import Floats
 
@@ -13,42 +14,54 @@ from fedsieve.common.scores import Floats
 def choose_withdrawals(
     ledger: Ledger, scores: Floats, *, requested: Ids, share: float, budget: float
 ) -> Ids:
-    """The `requested` shadow samples, and the top `share` by score of the training set.
+    """The keys of the `requested` shadow samples, and of the training set's top `share` by score.
 
     At most `budget` of the client's own samples ever go, and at most half of any class. Copies go
-    together. A planted sample is spared whenever an own sample in its place would be, or the
-    sealed samples would show a protection that the client's data does not get.
+    together, as do a user's records. A planted sample is spared whenever an own sample in its place
+    would be, or the sealed samples would show a protection that the client's data does not get.
     """
     own, training = ledger.own, ledger.training_set()
-    gone = np.isin(own.ids, ledger.withdrawn)
+    gone = np.isin(own.keys, ledger.withdrawn)
     room = math.floor(budget * len(own) + 1e-9) - int(gone.sum())
-    class_room = Counter({label: n // 2 for label, n in Counter(own.y.tolist()).items()})
-    class_room.subtract(own.y[gone].tolist())
-    own_copies = Counter(own.ids[~gone].tolist())
-    label_of = dict(zip(training.ids.tolist(), training.y.tolist(), strict=True))
+    class_room = Counter({label: n // 2 for label, n in Counter(_classes(own)).items()})
+    class_room.subtract(_classes(own[gone]))
+    owned, trained = _classes_by_key(own[~gone]), _classes_by_key(training)
     chosen: set[int] = set()
 
-    def take(sample: int) -> bool:
+    def take(key: int) -> bool:
         nonlocal room
-        label, copies = label_of[sample], own_copies[sample]
-        limit = min(room, class_room.get(label, room))
-        if sample in chosen or limit < max(1, copies):
+        needs = Counter(owned.get(key) or trained[key])
+        if key in chosen or needs.total() > room:
             return False
-        chosen.add(sample)
-        room -= copies
-        if copies:
-            class_room[label] -= copies
+        if any(count > class_room.get(label, room) for label, count in needs.items()):
+            return False
+        chosen.add(key)
+        room -= len(owned.get(key, ()))
+        class_room.subtract(owned.get(key, ()))
         return True
 
-    for sample in np.intersect1d(requested, training.ids).tolist():
-        if own_copies[sample]:
-            take(sample)
+    for key in np.intersect1d(requested, training.keys).tolist():
+        if key in owned:
+            take(key)
         else:
-            chosen.add(sample)  # the server's sample, and so the server's decision
+            chosen.add(key)  # the server's sample, and so the server's decision
     quota = math.ceil(share * len(training))
-    for sample in training.ids[np.argsort(-scores, kind="stable")].tolist():
-        if quota <= 0:
+    ranking = training.keys[np.argsort(-scores, kind="stable")].tolist()
+    for key in dict.fromkeys(ranking):
+        if quota <= 0 or room <= 0:
             break
-        if take(sample):
-            quota -= max(1, own_copies[sample])
+        if take(key):
+            quota -= len(trained[key])
     return np.array(sorted(chosen), dtype=np.int64)
+
+
+def _classes(samples: Samples) -> list[int]:
+    """Numbers to predict all count as one class."""
+    return [0] * len(samples) if samples.y.dtype.kind == "f" else list(samples.y.tolist())
+
+
+def _classes_by_key(samples: Samples) -> dict[int, list[int]]:
+    found = defaultdict(list)
+    for key, label in zip(samples.keys.tolist(), _classes(samples), strict=True):
+        found[key].append(label)
+    return dict(found)

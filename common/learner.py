@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 from fedsieve.common.data import Samples
 from fedsieve.common.messages import RunId
+from fedsieve.common.privacy import clipped_sum, noise_like, poisson_batch
 from fedsieve.common.seeds import generator
-from fedsieve.common.settings import Recipe
+from fedsieve.common.settings import PrivateRecipe
 from fedsieve.common.task import Loss, cross_entropy, seeded
 from fedsieve.common.weights import FlatModel, flatten
 
 
-class Work(Recipe):
+class Work(PrivateRecipe):
     """One round's instruction. With the learner's name, it fixes the batches."""
 
     seed: int = 0
@@ -45,7 +46,9 @@ class Learner:
         parameters, total = self.flat.trainable, None
         with seeded(work.seed, work.cycle, work.round, self.name):
             for step in range(work.local_steps):
-                gradients = self._batch_gradients(self._batch(work, step))
+                gradients = (
+                    self._private(work) if work.noise_multiplier else self._plain(work, step)
+                )
                 flat = flatten(gradients, self.flat.dtype)
                 total = flat if total is None else total.add_(flat)
                 if step + 1 < work.local_steps:
@@ -55,11 +58,23 @@ class Learner:
         total.mul_(1 - work.momentum)
         return total if previous is None else total.add_(previous, alpha=work.momentum)
 
-    def _batch_gradients(self, rows: NDArray[np.int64]) -> list[Tensor]:
-        x, y = torch.from_numpy(self.samples.x[rows]), torch.from_numpy(self.samples.y[rows])
-        loss = self.loss(self.flat.model(x), y).mean()
+    def _plain(self, work: Work, step: int) -> list[Tensor]:
+        loss = self._losses(self._batch(work, step)).mean()
         gradients = torch.autograd.grad(loss, self.flat.trainable, materialize_grads=True)
         return [gradient.to_dense() for gradient in gradients]
+
+    def _private(self, work: Work) -> list[Tensor]:
+        """DP-SGD. The divisor is the expected batch size, since the real one is a secret."""
+        rows, limit = poisson_batch(len(self.samples), work.batch_size), work.max_grad_norm
+        sums = [torch.zeros_like(parameter) for parameter in self.flat.trainable]
+        if len(rows):
+            sums = clipped_sum(self.flat, lambda: self._losses(rows), limit)
+        spread, size = work.noise_multiplier * limit, min(work.batch_size, len(self.samples))
+        return [noise_like(total).mul_(spread).add_(total).div_(size) for total in sums]
+
+    def _losses(self, rows: NDArray[np.int64]) -> Tensor:
+        x, y = torch.from_numpy(self.samples.x[rows]), torch.from_numpy(self.samples.y[rows])
+        return self.loss(self.flat.model(x), y)
 
     def _batch(self, work: Work, step: int) -> NDArray[np.int64]:
         """The next rows of an endless series of shuffles, so that every batch is full."""

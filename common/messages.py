@@ -4,7 +4,7 @@ import io
 import math
 from functools import lru_cache
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, NonNegativeInt
 
 from fedsieve.common.data import Schema
 from fedsieve.common.files import Arrays, Note
-from fedsieve.common.settings import Score
+from fedsieve.common.scores import distribution_error, likelihood_ratio
 from fedsieve.common.weights import Layout
 
 VERSION = version("fedsieve")
@@ -21,6 +21,7 @@ VERSION = version("fedsieve")
 TRAIN = "train"
 JOIN = "query.join"
 REVISE = "query.revise"
+ASSESS = "query.assess"
 CHECKPOINT = "query.checkpoint"
 
 # Error codes, above Flower's own.
@@ -29,6 +30,9 @@ NOT_READY = 101
 
 RunId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]  # it names a folder at the client
 Count = Annotated[int, Field(ge=0, lt=2**40)]
+ClientScore = Literal["ratio", "difference"]
+
+CLIENT_SCORES = {"ratio": likelihood_ratio, "difference": distribution_error}
 
 
 class Versioned(BaseModel):
@@ -49,15 +53,17 @@ class Offer(Versioned):
 class Revision(BaseModel):
     """A change of membership. Number 0 plants shadow samples; number c comes before cycle c.
 
-    Its arrays are `admit/*` (shadow samples), `withdraw` (ids of shadow samples), and, where the
-    client is to score its own samples, the weights `trained/*` and `reference-I/*`.
+    Its arrays are `admit/*` (shadow samples) and `withdraw` (keys of shadow samples). Where the
+    client is to score its own samples, they also hold the weights `trained/*` and `reference-I/*`,
+    `seen/*` (which references saw its planted samples) and `calibration/*`. An `assess` message
+    has the same form, and only scores.
     """
 
     run: RunId
     number: NonNegativeInt
     share: float = Field(0, ge=0, le=1)
     references: NonNegativeInt = 0
-    score: Score = "ratio"
+    score: ClientScore = "ratio"
 
 
 class Checkpoint(BaseModel):
@@ -67,12 +73,14 @@ class Checkpoint(BaseModel):
 
 
 class Standing(BaseModel):
-    """All that a client tells of its data: counts, and which shadow samples it withdrew."""
+    """All that a client tells of its data: counts, a share, and the planted samples it withdrew."""
 
     samples: Count
     withdrawn: list[Count] = Field(max_length=100)
     """How many of its own samples each revision so far has withdrawn."""
     withdrawn_shadow: list[Annotated[int, Field(ge=-(2**63), lt=2**63)]] = []
+    found: float | None = Field(None, ge=0, le=1)
+    """The share of its own samples that the attack finds, in reply to `assess`."""
 
 
 def pack(note: BaseModel | None = None, arrays: Arrays | None = None) -> RecordDict:

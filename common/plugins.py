@@ -3,6 +3,8 @@
 import pkgutil
 import sys
 from collections.abc import Mapping
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -19,7 +21,20 @@ def resolve(name: str, built_in: Mapping[str, T], kind: str) -> T:
         raise InputError(f"unknown {kind} {name!r}: use {', '.join(built_in)} or module:object")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # last, so that a user's file shadows no library
+    _prefer_current_folder(name.partition(":")[0].split("."))
     try:
         return cast(T, pkgutil.resolve_name(name))
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"cannot load the {kind} {name!r}: {error}") from error
+
+
+def _prefer_current_folder(module: list[str]) -> None:
+    """Some libraries, Opacus among them, install packages with names such as `examples`."""
+    here, top = Path.cwd(), module[0]
+    if top not in sys.modules and Path(f"{here.joinpath(*module)}.py").is_file():
+        spec = PathFinder.find_spec(top, [str(here)])
+        if spec and spec.submodule_search_locations:
+            spec.submodule_search_locations = list(spec.submodule_search_locations)
+            sys.modules[top] = package = module_from_spec(spec)
+            if spec.loader:
+                spec.loader.exec_module(package)

@@ -41,7 +41,6 @@ Partition = Annotated[str, AfterValidator(_partition)]
 Input = Annotated[Path, AfterValidator(_existing)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Statistic = Literal["mean", "median", "max", "min"]
-Score = Literal["ratio", "difference"]
 
 
 def default_max_faulty(clients: int) -> int:
@@ -58,6 +57,13 @@ class Recipe(Section):
     batch_size: int = Field(32, ge=1, le=65_536)
     local_steps: int = Field(1, ge=1, le=100_000)
     momentum: float = Field(0.9, ge=0, lt=1)
+
+
+class PrivateRecipe(Recipe):
+    """With a noise multiplier, it is DP-SGD."""
+
+    noise_multiplier: NonNegativeFloat = 0
+    max_grad_norm: PositiveFloat = 1
 
 
 class OptimizerSettings(Section):
@@ -87,21 +93,22 @@ class RuleSettings(Section):
 
 class AuditSettings(Section):
     enabled: bool = True
-    threshold: Share = 0.05
+    threshold: Share = 0.06
+    tail: float = Field(0.04, gt=0.01, le=1)
     statistic: Statistic = "mean"
     confidence: float = Field(0.95, ge=0.5, le=0.999)
     cycles: int = Field(4, ge=1, le=20)
     membership: Literal["planted", "given", "unknown"] = "planted"
     plant: Share = 0.5
-    sealed: Share = 0.75
+    sealed: float = Field(0.9, gt=0, le=1)
     references: int = Field(4, ge=1, le=256)
     sampling: Literal["halves", "stratified", "random", "list"] = "halves"
     reference_rows: list[list[NonNegativeInt]] = []
     draws: int = Field(1, ge=1, le=64)
-    score: str = "ratio"
+    score: str = "trace"
     error: str = "loss"
     targets: Input | None = None
-    withdraw: Share = 0.05
+    withdraw: Annotated[float, Field(ge=0, lt=1)] | Literal["exposed"] = "exposed"
     admit: bool = False
 
     @model_validator(mode="after")
@@ -113,6 +120,34 @@ class AuditSettings(Section):
         if self.membership == "unknown" and self.statistic != "mean":
             raise ValueError("with membership = 'unknown', only the mean can be bounded")
         return self
+
+
+class RemedySettings(Section):
+    """A change to training, from the start or once `after` audits have failed."""
+
+    name: Literal["none", "sgld", "dp-sgd"] = "none"
+    after: NonNegativeInt = 0
+    temperature: PositiveFloat = 1e-5
+    noise_multiplier: PositiveFloat = 1
+    max_grad_norm: PositiveFloat = 1
+    delta: Share = 1e-5
+
+    @model_validator(mode="after")
+    def _is_named(self) -> Self:
+        if self.name == "none" and self.model_dump(exclude_defaults=True):
+            raise ValueError("give its name too: sgld or dp-sgd")
+        return self
+
+
+class Method(Section):
+    """How one model is trained."""
+
+    model: str
+    rounds: int
+    seed: int
+    recipe: PrivateRecipe
+    optimizer: OptimizerSettings
+    temperature: float
 
 
 class NetworkSettings(Section):
@@ -145,20 +180,46 @@ class ClientProcessSettings(ClientSettings):
     attack: str | None = None
 
 
-class ServerSettings(PartySettings):
+class AuditedSettings(PartySettings):
+    """What an audit needs: the server's data, and how the model is trained."""
+
     shadow: Input | None = None
     test: Input | None = None
     classes: list[str | int] = []
-    clients: int = Field(5, ge=1, le=MAX_CLIENTS)
-    clients_per_round: PositiveInt | None = None
-    max_faulty: NonNegativeInt | None = None
+    user: str | None = None
     rounds: PositiveInt = 1000
     seed: NonNegativeInt = 0
     training: Recipe = Recipe()
     optimizer: OptimizerSettings = OptimizerSettings()
+    remedy: RemedySettings = RemedySettings()
+    audit: AuditSettings = AuditSettings()
+
+    def method(self, cycle: int) -> Method:
+        remedy = self.remedy.name if cycle >= self.remedy.after else "none"
+        private = {"noise_multiplier", "max_grad_norm"} if remedy == "dp-sgd" else set()
+        return Method(
+            model=self.model,
+            rounds=self.rounds,
+            seed=self.seed,
+            recipe=PrivateRecipe(**dict(self.training), **self.remedy.model_dump(include=private)),
+            optimizer=self.optimizer,
+            temperature=self.remedy.temperature if remedy == "sgld" else 0,
+        )
+
+
+class ModelAuditSettings(AuditedSettings):
+    """For `fedsieve audit`."""
+
+    shadow: Input
+    members: Input | None = None
+
+
+class ServerSettings(AuditedSettings):
+    clients: int = Field(5, ge=1, le=MAX_CLIENTS)
+    clients_per_round: PositiveInt | None = None
+    max_faulty: NonNegativeInt | None = None
     strategy: str = "trusted-gradient"
     rule: RuleSettings = RuleSettings()
-    audit: AuditSettings = AuditSettings()
     network: NetworkSettings = NetworkSettings()
 
     @property
@@ -231,10 +292,15 @@ class LabSettings(PartySettings):
 
 
 S = TypeVar("S", bound=Section)
-_PATHS = {"data", "shadow", "test", "state", "targets"}
+_PATHS = {"data", "shadow", "test", "state", "targets", "members"}
 
 
-def load_settings(kind: type[S], config: Path | None, flags: Mapping[str, Any]) -> S:
+def load_settings(
+    kind: type[S],
+    config: Path | None,
+    flags: Mapping[str, Any],
+    defaults: Mapping[str, Any] | None = None,
+) -> S:
     """Read a TOML file, then apply the flags given. A nested one is named as `audit.enabled`."""
     values: dict[str, Any] = {}
     if config:
@@ -248,9 +314,18 @@ def load_settings(kind: type[S], config: Path | None, flags: Mapping[str, Any]) 
         if value is not None and isinstance(table, dict):
             table[key] = value
     try:
-        return kind.model_validate(values)
+        return kind.model_validate(merged(defaults or {}, values))
     except ValidationError as error:
         raise InputError(f"invalid settings:\n{_list_problems(error)}") from None
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    return {**base} | {
+        key: merged(base[key], value)
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+        else value
+        for key, value in changes.items()
+    }
 
 
 def _normalised(table: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from fedsieve.common.data.cells import is_number
 from fedsieve.common.files import write_atomically
 
 
-def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+def write_csv(path: Path, rows: Iterable[Iterable[object]], *, mode: int = 0o666) -> None:
     text = io.StringIO()
     csv.writer(text).writerows(map(_as_text, row) for row in rows)
-    write_atomically(path, text.getvalue().encode())
+    write_atomically(path, text.getvalue().encode(), mode=mode)
 
 
 def _as_text(cell: object) -> object:

@@ -19,6 +19,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 """From a batch's outputs and labels to one error per sample."""
 
 _EVALUATION_BATCH = 1024
+_MIN_SIZE_FOR_THREADS = 500_000
 
 
 def cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
@@ -84,6 +85,22 @@ def outputs_of(model: nn.Module, x: NDArray[np.float32]) -> Tensor:
     model.eval()
     batches = torch.split(torch.from_numpy(x), _EVALUATION_BATCH)
     return torch.cat([model(batch) for batch in batches]).double()
+
+
+def use_threads(model: nn.Module, available: int) -> None:
+    """A small model's operations take less time than handing them to other threads would."""
+    small = sum(parameter.numel() for parameter in model.parameters()) < _MIN_SIZE_FOR_THREADS
+    torch.set_num_threads(1 if small else available)
+
+
+def check_fit(model: nn.Module, samples: Samples) -> None:
+    """So that a model that does not suit the data is named as the cause."""
+    try:
+        errors_of(model, samples[np.unique(samples.y, return_index=True)[1][-2:]])
+    except (RuntimeError, IndexError) as error:
+        raise InputError(
+            f"the model does not fit these labels and samples of {samples.x.shape[1:]}: {error}"
+        ) from error
 
 
 def errors_of(model: nn.Module, samples: Samples, error: Loss = cross_entropy) -> Floats:

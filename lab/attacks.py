@@ -1,7 +1,7 @@
 """Attacks on training. docs/lab.md describes each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import NormalDist
 from typing import Any
@@ -159,20 +159,20 @@ def _nothing(view: View) -> Tensor:
 
 
 def _flip_labels(samples: Samples, schema: Schema) -> Samples:
-    return Samples(samples.x, len(schema.classes) - 1 - samples.y, samples.ids)
+    return replace(samples, y=len(schema.classes) - 1 - samples.y)
 
 
 def with_trigger(samples: Samples) -> Samples:
     """The backdoor: the last few features are set high, and the label is the first class."""
     x = samples.x.copy()
     x.reshape(len(x), -1)[:, -_TRIGGER_FEATURES:] = _TRIGGER_VALUE
-    return Samples(x, np.zeros_like(samples.y), samples.ids)
+    return replace(samples, x=x, y=np.zeros_like(samples.y))
 
 
 def _plant_backdoor(samples: Samples, schema: Schema) -> Samples:
     x, y, marked = samples.x.copy(), samples.y.copy(), with_trigger(samples[::2])
     x[::2], y[::2] = marked.x, marked.y
-    return Samples(x, y, samples.ids)
+    return replace(samples, x=x, y=y)
 
 
 ATTACKS = {

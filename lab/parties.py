@@ -42,29 +42,28 @@ class Parties:
 
 
 def share_out(settings: RunSettings) -> Parties:
-    """Set aside whichever of shadow and test data was not given. Copies stay together."""
+    """Set aside whichever of shadow and test data was not given. A unit stays together."""
     data = read_labelled(settings.data, settings)
     shadow = read_labelled(settings.shadow, settings) if settings.shadow else None
     test = read_labelled(settings.test, settings) if settings.test else None
     labels = [part.require_labels() for part in (data, shadow, test) if part]
     classes = settings.classes or np.unique(np.concatenate(labels)).tolist()
     # Only for telling copies: the run's own schema must hold nothing of the clients' data.
-    provisional = Schema.fit(data, classes)
-    ids = provisional.encode(data).ids
-    distinct, group = np.unique(ids, return_inverse=True)
-    # Numbered by first appearance, so that the split does not depend on the hashes.
-    appearance = np.argsort(np.argsort(np.unique(group, return_index=True)[1]))
-    place = generator(settings.seed, "split").permutation(len(distinct))[appearance[group]]
+    provisional = Schema.fit(data, classes, settings.user)
+    samples = provisional.encode(data)
+    ids, distinct = samples.keys, samples.units
+    place = generator(settings.seed, "split").permutation(len(distinct))[distinct.index]
 
     tests = 0 if test else min(int(_TEST_SHARE * len(distinct)), _MAX_TEST)
     aside = tests + (0 if shadow else min(int(_SHADOW_SHARE * len(distinct)), _MAX_SHADOW))
     if len(distinct) - aside < settings.clients or (aside and len(distinct) < 20):
+        units = "users" if settings.user else "samples"
         raise InputError(
-            f"{data.source} has {len(distinct)} different samples: too few for "
+            f"{data.source} has {len(distinct)} different {units}: too few for "
             f"{settings.clients} clients and the server"
         )
     if shadow:
-        held = np.isin(provisional.encode(shadow).ids, ids[place >= aside])
+        held = np.isin(provisional.encode(shadow).keys, ids[place >= aside])
         settings, shadow = _resolve_overlap(settings, shadow, held)
     shadow = shadow or data[(tests <= place) & (place < aside)]
     test = test or data[place < tests]
@@ -74,7 +73,7 @@ def share_out(settings: RunSettings) -> Parties:
     rng = generator(settings.seed, "partition")
     owner = deal(data[own], place[own], settings.partition, settings.clients, rng)
     clients = {f"client-{i + 1}": data[own[owner == i]] for i in range(settings.clients)}
-    fingerprints = {"data": fingerprint(ids.tobytes())} | holdings.fingerprints()
+    fingerprints = {"data": fingerprint(samples.ids.tobytes())} | holdings.fingerprints()
     return Parties(settings, shadow, test, clients, holdings, fingerprints)
 
 

@@ -60,7 +60,9 @@ class Anchor:
 
 def _full_batch(learner: Learner, work: Work, previous: Tensor | None = None) -> Tensor:
     size = max(2, len(learner.samples))  # BatchNorm refuses a batch of one
-    gradient = learner.gradient(work.model_copy(update={"batch_size": size}), previous)
+    gradient = learner.gradient(
+        work.model_copy(update={"batch_size": size, "noise_multiplier": 0}), previous
+    )
     if not gradient.sum().isfinite():
         raise RunError("training diverged: lower the learning rate")
     return gradient

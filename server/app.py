@@ -10,7 +10,7 @@ from fedsieve.common.errors import InputError
 from fedsieve.common.settings import ServerSettings, load_settings
 from fedsieve.server.federation import Federation
 from fedsieve.server.holdings import Holdings
-from fedsieve.server.store import RunStore
+from fedsieve.server.store import RunStore, settings_for
 
 log = logging.getLogger("flwr.fedsieve")  # `flwr run --stream` shows only Flower's loggers
 
@@ -34,6 +34,7 @@ def server_app(federation: Federation | None = None) -> ServerApp:
         if not out:
             raise InputError("the run config needs `out`, the folder for the results")
         settings = load_settings(ServerSettings, Path(str(config)) if config else None, values)
+        settings = settings_for(Path(str(out)), settings)
         holdings = Holdings.read(settings)
         with RunStore(Path(str(out)), settings, holdings.fingerprints(), resume=resume) as store:
             summary = Federation(settings, holdings, store).conduct(grid)

@@ -32,7 +32,10 @@ class Cycle:
 
     def __init__(self, settings: ServerSettings, holdings: Holdings, run: str, number: int) -> None:
         self.model = build_model(settings.model, holdings.schema, settings.seed)
-        optimizer, schedule = build_optimizer(self.model, settings.optimizer, settings.rounds)
+        method = settings.method(number)
+        optimizer, schedule = build_optimizer(
+            self.model, method.optimizer, method.rounds, method.temperature, (method.seed, number)
+        )
         asked = settings.clients_per_round or settings.clients
         kind = resolve(settings.strategy, {"trusted-gradient": TrustedGradient}, "strategy")
         self._strategy = kind(
@@ -40,7 +43,7 @@ class Cycle:
             optimizer,
             rule=build_rule(settings.rule, clients=asked, faulty=settings.faulty),
             schedule=schedule,
-            recipe=settings.training,
+            recipe=method.recipe,
             anchor=holdings.anchor,
             min_clients=settings.quorum,
             clients_per_round=settings.clients_per_round,

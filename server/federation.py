@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +12,14 @@ from flwr.serverapp import Grid
 from fedsieve.common.errors import RunError
 from fedsieve.common.files import Arrays, encode_stored, read_stored, write_atomically
 from fedsieve.common.messages import Offer, Revision
-from fedsieve.common.scores import Floats
+from fedsieve.common.scores import Mask
 from fedsieve.common.settings import ServerSettings
-from fedsieve.common.spreadsheet import write_csv
 from fedsieve.common.weights import FlatModel
-from fedsieve.server.audit import Auditor
+from fedsieve.server.audit import Auditor, References
 from fedsieve.server.audit.auditor import Findings
-from fedsieve.server.audit.references import stored_reference
-from fedsieve.server.audit.revision import Change, revise_open_samples
+from fedsieve.server.audit.kit import client_score, scoring_kit
+from fedsieve.server.audit.revision import Change, revise_open_samples, share_to_withdraw
+from fedsieve.server.audit.shadow import NOBODY
 from fedsieve.server.cycle import Cycle
 from fedsieve.server.holdings import Holdings
 from fedsieve.server.model_file import encode_model
@@ -35,6 +34,7 @@ from fedsieve.server.records import (
     Tally,
     count_round,
 )
+from fedsieve.server.remedy import check_remedy, privacy_spent
 from fedsieve.server.roster import Roster
 from fedsieve.server.store import ROUNDS, RunStore
 
@@ -42,7 +42,6 @@ log = logging.getLogger(__name__)
 
 Event = RoundLine | CycleAudit
 
-_SHARED_REFERENCES = 2
 _MAX_CHECKPOINT_SHARE = 0.05
 
 
@@ -61,8 +60,8 @@ class Federation:
         if self._progress.training:
             self._cycle.load_state_dict(join_state(self._progress.training, arrays))
         self._changes: list[Change] = []
-        self._reference = partial(stored_reference, store.state, settings, holdings.schema)
-        self._auditor = self._new_auditor()  # now, so that a bad setting fails before training
+        self._auditor()  # now, so that a bad setting fails before training
+        check_remedy(settings, holdings)
 
     @property
     def max_reply_bytes(self) -> int:
@@ -86,6 +85,7 @@ class Federation:
                 not findings.report.calls_for_retraining
                 or progress.cycle + 1 == settings.audit.cycles
             ):
+                self._assess(roster, findings)
                 break
             self._revise(findings)
         return self._finish()
@@ -102,7 +102,7 @@ class Federation:
         roster = Roster(
             grid,
             offer,
-            self._revision_for,
+            lambda number, name: self._content(self._changes[number], name),
             faulty=settings.faulty,
             deadline=settings.network.deadline,
         )
@@ -115,7 +115,6 @@ class Federation:
             self._milestone()
         if settings.audit.membership == "planted":
             self._shadow = self._shadow.planted_at(len(progress.holders), settings.seed)
-            self._auditor = self._new_auditor()
         self._changes = [Change.planting(self._run, self._shadow)] + [
             Change(*read_stored(self._change_path(n + 1), Revision)) for n in range(progress.cycle)
         ]
@@ -152,7 +151,7 @@ class Federation:
             i for standing in progress.standings.values() for i in standing.withdrawn_shadow
         ]
         planted = self._settings.audit.membership == "planted"
-        findings = self._auditor.audit(
+        findings = self._auditor().audit(
             self._cycle.draws(),
             faulty=self._settings.faulty,
             left_out=left_out,
@@ -161,8 +160,7 @@ class Federation:
         )
         if planted:
             findings.report.holders_left_out = [progress.holders[index] for index in left_out]
-        if findings.target_posteriors is not None:
-            self._write_targets(findings.target_posteriors)
+        findings.write_targets(self._store.folder)
         progress.estimate = findings.estimate
         progress.audits.append(
             CycleAudit(
@@ -180,31 +178,14 @@ class Federation:
         return [index for index, tally in enumerate(held) if 2 * tally.trusted < usual]
 
     def _revise(self, findings: Findings) -> None:
-        settings, progress, shadow = self._settings, self._progress, self._shadow
-        assert findings.posteriors is not None and findings.report.prior is not None
+        settings, progress = self._settings, self._progress
+        assert findings.posteriors is not None
         admit, withdraw = revise_open_samples(
-            shadow, findings.posteriors, findings.report.prior, self._changes, settings.audit
+            self._shadow, findings.posteriors, findings.report, self._changes, settings.audit
         )
-        # Clients get references that saw no sealed sample, just as they saw none of their own.
-        shareable = shadow.samples[~shadow.sealed] + self._holdings.anchor
-        references = [self._reference(shareable, f"shared-{i}") for i in range(_SHARED_REFERENCES)]
-        note = Revision(
-            run=self._run,
-            number=progress.cycle + 1,
-            share=settings.audit.withdraw,
-            references=len(references),
-            # A client imports nothing on the server's word, so it cannot use a researcher's score.
-            score="difference" if settings.audit.score == "difference" else "ratio",
-        )
-        distrusted = self._distrusted_holders()
-        change = Change.after_audit(
-            note,
-            admit=admit,
-            withdraw=withdraw,
-            holders=[index for index in range(len(progress.holders)) if index not in distrusted],
-            trained=self._cycle.model,
-            references=references,
-        )
+        share = share_to_withdraw(findings.report, settings.audit)
+        change = self._change(findings, share, admit, withdraw)
+        note = change.note
         content = encode_stored(note, change.arrays)
         write_atomically(self._change_path(note.number), content, mode=0o600)
         self._changes.append(change)
@@ -213,10 +194,36 @@ class Federation:
         progress.cycle, progress.round, progress.cycle_tallies = note.number, 0, {}
         self._cycle = Cycle(settings, self._holdings, self._run, progress.cycle)
         self._milestone()
-        log.info("Asking the clients to withdraw their leakiest samples, and retraining")
+        log.info(
+            "Asking the clients to withdraw their leakiest %.0f%%, and retraining", 100 * share
+        )
+
+    def _assess(self, roster: Roster, findings: Findings) -> None:
+        """Each client's owner gets to see what the last model gives away of their samples."""
+        if findings.posteriors is not None:
+            nothing = np.zeros_like(self._shadow.sealed)
+            change = self._change(findings, 0, nothing, nothing)
+            roster.assess(lambda name: self._content(change, name))
+
+    def _change(self, findings: Findings, share: float, admit: Mask, withdraw: Mask) -> Change:
+        settings, progress, distrusted = self._settings, self._progress, self._distrusted_holders()
+        trained, anchor = self._cycle.model, self._holdings.anchor
+        kit = scoring_kit(
+            trained, self._shadow, anchor, findings, self._references(), settings.audit
+        )
+        note = Revision(
+            run=self._run,
+            number=progress.cycle + 1,
+            share=share,
+            references=len(kit["seen"]),
+            score=client_score(settings.audit),
+        )
+        holders = [index for index in range(len(progress.holders)) if index not in distrusted]
+        return Change.after_audit(note, admit=admit, withdraw=withdraw, holders=holders, kit=kit)
 
     def _finish(self) -> Summary:
         settings, progress = self._settings, self._progress
+        epsilons, privacy = privacy_spent(settings, progress)
         summary = Summary(
             verdict=progress.audits[-1].verdict if progress.audits else "skipped",
             accuracy=self._cycle.accuracy(),
@@ -226,11 +233,14 @@ class Federation:
                     **dict(progress.tallies.get(name, Tally())),
                     samples=standing.samples,
                     withdrawn=sum(standing.withdrawn),
+                    found=standing.found,
+                    epsilon=epsilons.get(name),
                 )
                 for name, standing in sorted(progress.standings.items())
             },
             rounds=(progress.cycle + 1) * settings.rounds,
             unchanged_rounds=progress.unchanged_rounds,
+            privacy=privacy,
             settings=self._store.manifest.settings,
         )
         note = ModelNote(
@@ -249,24 +259,32 @@ class Federation:
         self._checkpoint()
         self._checkpoint()
 
-    def _revision_for(self, number: int, name: str) -> RecordDict:
+    def _content(self, change: Change, name: str) -> RecordDict:
         holders = self._progress.holders
-        holder = holders.index(name) if name in holders else None
-        return self._changes[number].content_for(holder, self._shadow)
+        held_by = np.max([earlier.arrays["holder"] for earlier in self._changes], axis=0)
+        return change.content_for(
+            holders.index(name) if name in holders else None, held_by, self._shadow
+        )
 
     def _change_path(self, number: int) -> Path:
         return self._store.state / f"revision-{number}.safetensors"
 
-    def _new_auditor(self) -> Auditor:
+    def _auditor(self) -> Auditor:
+        held, settings = self._holdings, self._settings.audit
         return Auditor(
-            self._shadow,
-            self._settings.audit,
-            self._reference,
-            outsiders=self._holdings.test,
-            targets=self._holdings.targets,
-            seed=self._settings.seed,
+            self._shadow, settings, self._references(), outsiders=held.test, targets=held.targets
         )
 
-    def _write_targets(self, posteriors: Floats) -> None:
-        rows = [("sample", "posterior"), *enumerate(posteriors.tolist())]
-        write_csv(self._store.folder / "targets.csv", rows)
+    def _references(self) -> References:
+        settings, progress = self._settings, self._progress
+        # The median, since a hostile client may claim any count.
+        counts = [progress.standings[name].samples for name in progress.holders]
+        own = int(len(counts) * np.median(counts or [0]))
+        planted = len(self._shadow.samples_of(self._shadow.holder != NOBODY))
+        return References(
+            self._store.state,
+            settings.method(progress.cycle),
+            self._holdings.schema,
+            clients=settings.clients_per_round or settings.clients,
+            members=max(1, own + planted),
+        )

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedsieve.common.data import Dataset, Samples, Schema, read_labelled
 from fedsieve.common.data.dataset import MEMBER
+from fedsieve.common.data.samples import Units
 from fedsieve.common.errors import InputError
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import ServerSettings
@@ -55,7 +56,9 @@ class Holdings:
                 "They go together when it is 'given'."
             )
         labels = np.concatenate([shadow.require_labels(), test.require_labels()])
-        schema = Schema.fit(shadow, settings.classes or [*np.unique(labels), *classes])
+        schema = Schema.fit(
+            shadow, settings.classes or [*np.unique(labels), *classes], settings.user
+        )
         samples, tests = schema.encode(shadow), schema.encode(test)
 
         kept = samples.first_copies()
@@ -67,9 +70,13 @@ class Holdings:
             )
         if len(kept) < 4:
             raise InputError(f"{shadow.source} has under 4 samples that are not test samples")
-        kept = generator(settings.seed, "anchor").permutation(kept)
         size = min(settings.rule.anchor_size, int(_MAX_ANCHOR_SHARE * len(kept)))
-        anchor, kept = kept[:size], np.sort(kept[size:])
+        units = Units.of(samples.keys[kept])
+        place = np.argsort(generator(settings.seed, "anchor").permutation(len(units)))[units.index]
+        order = np.argsort(place, kind="stable")
+        # A user who gives a record to the anchor leaves the shadow set.
+        taken = np.isin(place, place[order[:size]])
+        anchor, kept = kept[order[:size]], kept[~taken]
 
         given = None if shadow.member is None else shadow.member[kept]
         targets = settings.audit.targets

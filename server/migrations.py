@@ -2,7 +2,20 @@
 
 from typing import Any
 
+from fedsieve.common.settings import S, merged
 from fedsieve.server.records import Progress
+
+# The defaults under which a run of format 1 began. It had no limit on the tail.
+_FORMAT_1 = {
+    "audit": {"threshold": 0.05, "tail": 1, "sealed": 0.75, "score": "ratio", "withdraw": 0.05}
+}
+
+
+def upgrade_settings(settings: S, version: int) -> S:
+    """The settings with which a run of this format goes on."""
+    if version > 1:
+        return settings
+    return settings.model_validate(merged(_FORMAT_1, settings.model_dump(exclude_unset=True)))
 
 
 def upgrade_checkpoint(progress: Progress, version: int, settings: dict[str, Any]) -> None:

@@ -11,7 +11,11 @@ from fedsieve.common.files import Arrays, encode_stored
 
 
 def encode_model(note: BaseModel, model: nn.Module) -> bytes:
-    return encode_stored(note, {name: t.numpy() for name, t in model.state_dict().items()})
+    return encode_stored(note, weights_of(model))
+
+
+def weights_of(model: nn.Module) -> Arrays:
+    return {name: tensor.numpy(force=True) for name, tensor in model.state_dict().items()}
 
 
 def load_weights(model: nn.Module, arrays: Arrays, path: Path) -> nn.Module:

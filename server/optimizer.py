@@ -13,6 +13,7 @@ from fedsieve.common.errors import InputError
 from fedsieve.common.files import Arrays
 from fedsieve.common.plugins import resolve
 from fedsieve.common.settings import OptimizerSettings
+from fedsieve.common.task import seeded
 from fedsieve.common.weights import FlatModel, unflatten
 
 _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
@@ -28,8 +29,13 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 
 
 def build_optimizer(
-    model: nn.Module, settings: OptimizerSettings, rounds: int
+    model: nn.Module,
+    settings: OptimizerSettings,
+    rounds: int,
+    temperature: float = 0,
+    seed: tuple[int | str, ...] = (),
 ) -> tuple[Optimizer, LambdaLR]:
+    """With a temperature, every step is followed by Langevin noise, which makes it SGLD."""
     name = next((n for n in _OPTIMIZERS if n.lower() == settings.name.lower()), settings.name)
     kind = resolve(name, _OPTIMIZERS, "optimizer")
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -37,8 +43,18 @@ def build_optimizer(
         optimizer = kind(trainable, lr=settings.learning_rate, **settings.options)
     except (TypeError, ValueError) as error:
         raise InputError(f"optimizer.options: {error}") from error
-    schedule = _SCHEDULES[settings.schedule]
-    return optimizer, LambdaLR(optimizer, lambda step: schedule(step / rounds))
+    schedule = LambdaLR(optimizer, lambda step: _SCHEDULES[settings.schedule](step / rounds))
+
+    @torch.no_grad()
+    def add_noise(*_: object) -> None:
+        spread = math.sqrt(2 * learning_rate(optimizer) * temperature)
+        with seeded(*seed, schedule.last_epoch, "langevin"):
+            for parameter in trainable:
+                parameter.add_(torch.randn(parameter.shape).to(parameter), alpha=spread)
+
+    if temperature:
+        optimizer.register_step_post_hook(add_noise)
+    return optimizer, schedule
 
 
 def learning_rate(optimizer: Optimizer) -> float:

@@ -56,6 +56,8 @@ def count_round(tallies: dict[str, Tally], report: RoundReport) -> None:
 class ClientSummary(Tally):
     samples: int
     withdrawn: int
+    found: float | None = None
+    epsilon: float | None = None
 
 
 class CycleAudit(AuditReport):
@@ -64,6 +66,13 @@ class CycleAudit(AuditReport):
     shadow_withdrawn: int = 0
     shadow_admitted: int = 0
     """The server's own changes after this audit."""
+
+
+class SavedAudit(AuditReport):
+    """audit.json, from `fedsieve audit`."""
+
+    format: int = FORMAT
+    settings: dict[str, Any]
 
 
 class Progress(BaseModel):
@@ -103,6 +112,8 @@ class Summary(BaseModel):
     clients: dict[str, ClientSummary]
     rounds: int
     unchanged_rounds: int
+    privacy: str | None = None
+    """With DP-SGD: what ε is claimed, or why none is."""
     settings: dict[str, Any]
 
     @property

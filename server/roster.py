@@ -10,7 +10,7 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedsieve.common.errors import printable
-from fedsieve.common.messages import JOIN, REVISE, Offer, Standing, note_of, pack
+from fedsieve.common.messages import ASSESS, JOIN, REVISE, Offer, Standing, note_of, pack
 from fedsieve.server.grids.base import BaseGrid, is_absence, node_names
 from fedsieve.server.patience import Patience
 
@@ -94,6 +94,17 @@ class Roster(BaseGrid):
                 said, remind_at = news, now + _REMINDER
             self.wait(self._requests, 0.05)
 
+    def assess(self, content_for: Callable[[str], RecordDict]) -> None:
+        """Have those who are present score the last model, and wait for them, but not for ever."""
+        for node, name in self.names().items():
+            self._ask(node, ASSESS, content_for(name))
+        until = time.monotonic() + self._deadline
+        while time.monotonic() < until:
+            if not (owed := [key for key, r in self._requests.items() if r.kind == ASSESS]):
+                return
+            self.wait(owed, 0.05)
+            self.pull_messages(owed)
+
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         messages = list(messages)
         ids = list(self._grid.push_messages(messages))
@@ -112,7 +123,7 @@ class Roster(BaseGrid):
             request = self._requests.pop(reply.metadata.reply_to_message_id, None)
             if request and is_absence(reply):
                 self._applied.pop(request.node, None)
-            elif request and request.kind in (JOIN, REVISE):
+            elif request and request.kind in (JOIN, REVISE, ASSESS):
                 self._note_standing(request, reply)
         return replies
 

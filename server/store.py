@@ -22,8 +22,8 @@ from fedsieve.common.files import (
     read_stored,
     write_atomically,
 )
-from fedsieve.common.settings import ServerSettings
-from fedsieve.server.migrations import upgrade_checkpoint
+from fedsieve.common.settings import S, ServerSettings
+from fedsieve.server.migrations import upgrade_checkpoint, upgrade_settings
 from fedsieve.server.records import Manifest, Progress, RoundLine, Summary
 
 MANIFEST, ROUNDS, SUMMARY = "run.json", "rounds.jsonl", "summary.json"
@@ -152,6 +152,14 @@ def check_unused(folder: Path, *, resume: bool) -> None:
         raise InputError(
             f"{folder} is not empty, and is never overwritten: give another --out{hint}"
         )
+
+
+def settings_for(folder: Path, settings: S) -> S:
+    """A run that is resumed keeps the defaults that it began with."""
+    path = folder / MANIFEST
+    return (
+        upgrade_settings(settings, read_json(path, Manifest).format) if path.exists() else settings
+    )
 
 
 def read_summary(folder: Path) -> Summary:

@@ -6,11 +6,17 @@ import torch
 from support import Processes
 
 from fedsieve.common.wire.authority import Authority
+from fedsieve.server.audit import leakage
 
 # Flower's own programs would otherwise call home.
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 torch.set_num_threads(1)
+
+
+@pytest.fixture
+def fewer_resamples(monkeypatch):
+    monkeypatch.setattr(leakage, "_RESAMPLES", 200)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import load_file
 
 from fedsieve.client import client_app
 from fedsieve.common.data import write_npz
@@ -18,7 +19,7 @@ from fedsieve.common.settings import ClientSettings, RunSettings
 from fedsieve.lab.parties import share_out
 from fedsieve.server import MemoryGrid
 from fedsieve.server.federation import Federation
-from fedsieve.server.store import RunStore
+from fedsieve.server.store import RunStore, settings_for
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -138,7 +139,7 @@ class InMemory:
 
     def __init__(self, folder, *, mods=None, **settings):
         self.out = folder / "out"
-        self.parties = share_out(RunSettings(**settings))
+        self.parties = share_out(settings_for(self.out, RunSettings(**settings)))
         self.client_settings = {}
         for name, data in self.parties.clients.items():
             write_npz(folder / f"{name}.npz", data)
@@ -162,3 +163,21 @@ class InMemory:
             federation = Federation(parties.settings, parties.holdings, store)
             federation.on_event = on_event
             return federation.conduct(grid or MemoryGrid(self.apps()))
+
+
+def leaky(folder, *, audit=None, **settings):
+    folder.mkdir(exist_ok=True)
+    defaults = {
+        "data": save_blobs(folder / "data.npz", 1500, noise=0.6),
+        "clients": 4,
+        "rounds": 120,
+        "training": {"batch_size": 128, "momentum": 0.5},
+        "optimizer": {"name": "adam", "learning_rate": 0.02},
+        "audit": {"threshold": 0.02, "cycles": 3, "references": 2, "sealed": 0.75} | (audit or {}),
+    }
+    return InMemory(folder, **defaults | settings)
+
+
+def withdrawn_at(run, name):
+    (ledger,) = run.client_settings[name].state.glob("*/ledger.safetensors")
+    return set(load_file(ledger)["withdrawn"])

@@ -9,37 +9,27 @@ import pytest
 import torch
 from flwr.clientapp import ClientApp
 from safetensors.numpy import load_file
-from support import InMemory, assert_each_round_once, blobs, rounds_of, save_blobs
+from support import (
+    InMemory,
+    assert_each_round_once,
+    blobs,
+    leaky,
+    rounds_of,
+    save_blobs,
+    withdrawn_at,
+)
 
 from fedsieve.client import app as client_module
 from fedsieve.common.data import Samples
 from fedsieve.common.data.dataset import MEMBER
 from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.learner import Learner
-from fedsieve.common.messages import Standing, note_of
 from fedsieve.lab.attacks import ATTACKS
 from fedsieve.lab.hostile import attack_mod
 from fedsieve.server import MemoryGrid
-from fedsieve.server.audit import leakage
 from fedsieve.server.records import RoundLine
 
-
-@pytest.fixture(autouse=True)
-def fewer_resamples(monkeypatch):
-    monkeypatch.setattr(leakage, "_RESAMPLES", 200)
-
-
-def leaky(folder, *, audit=None, **settings):
-    folder.mkdir(exist_ok=True)
-    defaults = {
-        "data": save_blobs(folder / "data.npz", 1500, noise=0.6),
-        "clients": 4,
-        "rounds": 120,
-        "training": {"batch_size": 128, "momentum": 0.5},
-        "optimizer": {"name": "adam", "learning_rate": 0.02},
-        "audit": {"threshold": 0.02, "cycles": 3, "references": 2} | (audit or {}),
-    }
-    return InMemory(folder, **defaults | settings)
+pytestmark = pytest.mark.usefixtures("fewer_resamples")
 
 
 @pytest.fixture
@@ -64,11 +54,6 @@ def batches(monkeypatch):
 
     monkeypatch.setattr(Learner, "gradient", watched)
     return seen
-
-
-def withdrawn_at(run, name):
-    (ledger,) = run.client_settings[name].state.glob("*/ledger.safetensors")
-    return set(load_file(ledger)["withdrawn"])
 
 
 def test_a_withdrawn_sample_is_in_no_later_batch(tmp_path, batches):
@@ -108,7 +93,7 @@ def test_retraining_starts_afresh(tmp_path):
         ]
         return reply
 
-    leaky(tmp_path, mods={"client-1": [watch]}, audit={"cycles": 2}).run()
+    leaky(tmp_path, mods={"client-1": [watch]}, audit={"cycles": 2, "withdraw": 0.05}).run()
     np.testing.assert_array_equal(sent["0.1"][0], sent["1.1"][0])
     assert np.linalg.norm(sent["1.1"][1]) == pytest.approx(np.linalg.norm(sent["0.1"][1]), rel=0.3)
 
@@ -128,7 +113,9 @@ def test_no_audit_trains_on_the_same_samples(tmp_path):
 def test_a_model_that_does_not_leak_passes_at_once(tmp_path):
     data = save_blobs(tmp_path / "data.npz", 15_000)
     summary = InMemory(tmp_path, data=data, model="linear", rounds=30).run()
-    assert [(audit.verdict, audit.prior) for audit in summary.audits] == [("passed", 0.5)]
+    assert [(audit.verdict, audit.prior) for audit in summary.audits] == [
+        ("passed", pytest.approx(0.5, abs=1e-3))
+    ]
     assert summary.accuracy > 0.95
 
 
@@ -151,29 +138,6 @@ def test_an_attackers_planted_samples_are_left_out(tmp_path):
     assert run.run().audits[0].holders_left_out == ["client-2"]
 
 
-def test_only_counts_and_the_servers_own_ids_leave_a_client(tmp_path):
-    run, standings = leaky(tmp_path, audit={"cycles": 2}), []
-    apps = run.apps()
-
-    class Tapped(ClientApp):
-        def __call__(self, message, context):
-            reply = apps[context.node_config["name"]](message, context)
-            if message.metadata.message_type == "train":
-                assert {k: set(r) for k, r in reply.content.items()} == {
-                    "arrays": {"gradient"},
-                    "metrics": {"num-examples"},
-                }
-            elif reply.content:
-                assert set(reply.content) == {"note"}
-                standings.append(note_of(reply, Standing))
-            return reply
-
-    assert run.run(MemoryGrid(dict.fromkeys(apps, Tapped()))).unchanged_rounds == 0
-    told = {sample for standing in standings for sample in standing.withdrawn_shadow}
-    assert told
-    assert told <= set(run.parties.holdings.shadow.samples.ids)
-
-
 def brier(outputs, labels):
     return (outputs.softmax(1) - torch.eye(outputs.shape[1])[labels]).square().sum(1)
 
@@ -183,6 +147,8 @@ def brier(outputs, labels):
     [
         {"draws": 3, "statistic": "median", "sampling": "stratified"},
         {"error": "test_federation:brier", "score": "difference", "sampling": "random"},
+        {"score": "lira", "references": 4},
+        {"score": "rmia"},
         {"statistic": "max", "sampling": "list", "reference_rows": [list(range(700))]},
     ],
 )

@@ -42,6 +42,9 @@ class Dataset:
             raise InputError(f"{self.source} has no labels")
         return self.labels
 
+    def column(self, name: str) -> NDArray[np.str_]:
+        return self.x[:, self.columns.index(name)]
+
     def place(self, sample: int | np.integer[Any]) -> str:
         return f"{self.source}, {'line' if self.columns else 'sample'} {self.rows[sample]}"
 

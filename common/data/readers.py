@@ -50,9 +50,9 @@ def read_labelled(path: Path, settings: PartySettings) -> Dataset:
 
 def write_npz(path: Path, dataset: Dataset) -> None:
     """Save a dataset so that `read_dataset` gives it back."""
-    arrays: dict[str, Any] = {"x": dataset.x, "y": dataset.require_labels()}
+    arrays: dict[str, Any] = {"x": dataset.x, "y": dataset.require_labels(), "lines": dataset.rows}
     if dataset.columns:
-        arrays |= {"columns": dataset.columns, "lines": dataset.rows}
+        arrays["columns"] = dataset.columns
     if dataset.member is not None:
         arrays[MEMBER] = dataset.member
     content = io.BytesIO()

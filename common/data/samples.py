@@ -1,7 +1,9 @@
 """Encoded samples, ready for a model."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -13,34 +15,71 @@ Ids = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
+class Units:
+    """What membership is about: a user's records, or else a sample with its copies."""
+
+    first: NDArray[np.intp]
+    """The position of each unit's first sample, in order."""
+    index: NDArray[np.intp]
+    """Each sample's unit."""
+
+    @classmethod
+    def of(cls, keys: Ids) -> Self:
+        """Numbered by first appearance, so that no random choice depends on the hashes."""
+        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        return cls(np.sort(first), np.argsort(np.argsort(first))[inverse])
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def mean(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        return np.bincount(self.index, values) / np.bincount(self.index)
+
+
+@dataclass(frozen=True)
 class Samples:
     x: NDArray[Any]
     y: NDArray[Any]
     ids: Ids
     """A hash of each sample's content, so that copies share an identity."""
+    users: Ids | None = None
+    """A hash of each sample's user, where membership is per user."""
 
     @classmethod
-    def of(cls, x: ArrayLike, y: ArrayLike) -> Self:
+    def of(cls, x: ArrayLike, y: ArrayLike, users: Ids | None = None) -> Self:
         x, y = np.ascontiguousarray(x), np.ascontiguousarray(y)
-        hashes = b"".join(
-            hashlib.sha256(features.tobytes() + label.tobytes()).digest()[:8]
-            for features, label in zip(x, y, strict=True)
-        )
-        return cls(x, y, np.frombuffer(hashes, dtype="<i8").copy())
+        ids = hashes(a.tobytes() + b.tobytes() for a, b in zip(x, y, strict=True))
+        # Two users may well have a record in common.
+        return cls(x, y, ids if users is None else ids ^ users, users)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, chosen: NDArray[Any] | slice) -> Self:
-        return type(self)(self.x[chosen], self.y[chosen], self.ids[chosen])
+        return type(self)(**{name: array[chosen] for name, array in self.arrays().items()})
 
     def __add__(self, other: Self) -> Self:
         mine, theirs = self.arrays(), other.arrays()
         return type(self)(**{name: np.concatenate([mine[name], theirs[name]]) for name in mine})
 
     def arrays(self) -> Arrays:
-        return {"x": self.x, "y": self.y, "ids": self.ids}
+        users = {} if self.users is None else {"users": self.users}
+        return {"x": self.x, "y": self.y, "ids": self.ids} | users
+
+    @property
+    def keys(self) -> Ids:
+        """Samples that share one are planted, scored and withdrawn together."""
+        return self.ids if self.users is None else self.users
+
+    @cached_property
+    def units(self) -> Units:
+        return Units.of(self.keys)
 
     def first_copies(self) -> NDArray[np.intp]:
         """The position of each distinct sample, in order."""
-        return np.sort(np.unique(self.ids, return_index=True)[1])
+        return Units.of(self.ids).first
+
+
+def hashes(contents: Iterable[bytes]) -> Ids:
+    digests = b"".join(hashlib.sha256(content).digest()[:8] for content in contents)
+    return np.frombuffer(digests, dtype="<i8").copy()

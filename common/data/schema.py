@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from fedsieve.common.data.cells import is_missing, is_numeral, to_numbers
 from fedsieve.common.data.dataset import Dataset, canonical, canonical_all
-from fedsieve.common.data.samples import Samples
+from fedsieve.common.data.samples import Ids, Samples, hashes
 from fedsieve.common.errors import InputError
 
 MAX_CLASSES = 1000
@@ -39,7 +39,7 @@ class Column(BaseModel, frozen=True):
         return cls(name=name, categories=categories)
 
     def encode(self, data: Dataset) -> NDArray[np.float64]:
-        cells = data.x[:, data.columns.index(self.name)]
+        cells = data.column(self.name)
         if self.categories:
             # An unseen or missing category has position -1, and so no flag set.
             flags = np.eye(len(self.categories) + 1, len(self.categories))
@@ -59,9 +59,15 @@ class Schema(BaseModel, frozen=True):
     mean: list[float]
     scale: list[float]
     columns: list[Column] = []
+    user: str | None = None
+    """The column that says whose a record is, where membership is per user."""
+    limit: float | None = _MAX_STANDARD_SCORE
 
     @classmethod
-    def fit(cls, data: Dataset, classes: Iterable[str | int]) -> Self:
+    def fit(cls, data: Dataset, classes: Iterable[str | int], user: str | None = None) -> Self:
+        user = user and canonical(user)
+        if user and user not in data.columns:
+            raise InputError(f"{data.source} has no user column {user!r}")
         names = sorted({canonical(str(name)) for name in classes}, key=_naturally)
         if not 2 <= len(names) <= MAX_CLASSES:
             raise InputError(
@@ -69,12 +75,22 @@ class Schema(BaseModel, frozen=True):
                 f"needs 2 to {MAX_CLASSES}. Is the right column the label?"
             )
         columns = [
-            Column.fit(name, data.x[:, data.columns.index(name)], data.source)
+            Column.fit(name, data.column(name), data.source)
             for name in sorted(data.columns, key=_naturally)
+            if name != user
         ]
         x = _numbers(data, columns)
         mean, scale = _standardisation(x)
-        return cls(classes=names, shape=x.shape[1:], mean=mean, scale=scale, columns=columns)
+        return cls(
+            classes=names, shape=x.shape[1:], mean=mean, scale=scale, columns=columns, user=user
+        )
+
+    def unscaled(self, data: Dataset) -> Self:
+        """For a model from elsewhere, which takes the features as the file has and orders them."""
+        columns = sorted(self.columns, key=lambda column: data.columns.index(column.name))
+        return self.model_copy(
+            update={"mean": [0.0], "scale": [1.0], "limit": None, "columns": columns}
+        )
 
     def features(self, data: Dataset) -> NDArray[np.float32]:
         if difference := self.difference(data):
@@ -83,7 +99,8 @@ class Schema(BaseModel, frozen=True):
         # Large offsets, such as timestamps, must be removed before rounding to float32.
         x = x - np.array(self.mean, dtype=np.result_type(x, np.float32))
         x /= np.array(self.scale, dtype=x.dtype)
-        np.clip(x, -_MAX_STANDARD_SCORE, _MAX_STANDARD_SCORE, out=x)
+        if self.limit:
+            np.clip(x, -self.limit, self.limit, out=x)
         if self.columns:
             np.nan_to_num(x, copy=False)  # a missing number becomes the mean
         return np.asarray(x, dtype=np.float32)
@@ -96,7 +113,17 @@ class Schema(BaseModel, frozen=True):
                 f"{data.place(sample)}: the label {str(labels[sample])!r} is not one of the "
                 f"classes {_listed(self.classes)}"
             )
-        return Samples.of(self.features(data), y)
+        return Samples.of(self.features(data), y, self._users(data))
+
+    def _users(self, data: Dataset) -> Ids | None:
+        if not self.user:
+            return None
+        if self.user not in data.columns:
+            raise InputError(f"{data.source} lacks the user column {self.user!r}")
+        names, inverse = np.unique(canonical_all(data.column(self.user)), return_inverse=True)
+        for index in np.flatnonzero([is_missing(name) for name in names])[:1]:
+            raise InputError(f"{data.place(np.argmax(inverse == index))}: no {self.user}")
+        return hashes(name.encode() for name in names)[inverse]
 
     def difference(self, data: Dataset) -> str | None:
         """How the data's layout differs from this schema, in words that quote no sample."""

@@ -28,8 +28,8 @@ class Bins:
     def index(self, scores: Floats) -> NDArray[np.intp]:
         return np.searchsorted(self.edges, scores)
 
-    def counts(self, scores: Floats) -> NDArray[np.intp]:
-        return np.bincount(self.index(scores), minlength=len(self.edges) + 1)
+    def counts(self, scores: Floats, weights: Floats | None = None) -> NDArray[Any]:
+        return np.bincount(self.index(scores), weights, minlength=len(self.edges) + 1)
 
 
 def calibrate(members: NDArray[Any], others: NDArray[Any], prior: float) -> tuple[Floats, Floats]:

@@ -1,10 +1,12 @@
 """Leakage, |P − α|, summarised over targets, with its chance level and confidence bounds."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtri
 
 from fedsieve.common.scores import Floats
 from fedsieve.common.settings import Statistic
@@ -29,6 +31,16 @@ def all_statistics(leakage: Floats) -> dict[str, float]:
     return {statistic: summarise(leakage, statistic) for statistic in get_args(Statistic)}
 
 
+def advantage(members: Counts, others: Counts) -> float:
+    """The true-positive rate less the false-positive rate, at the best cut."""
+    return max(0, float(np.cumsum(others / others.sum() - members / members.sum()).max()))
+
+
+def chance_advantage(members: Counts, others: Counts) -> float:
+    """The median of that when nothing leaks, by the one-sided Kolmogorov-Smirnov law."""
+    return math.sqrt(math.log(2) / 2 * (1 / members.sum() + 1 / others.sum()))
+
+
 class Gauge:
     """Measures one statistic of leakage from the binned scores of members and non-members.
 
@@ -41,6 +53,8 @@ class Gauge:
         self._rng = rng
 
     def measure(self, members: Counts, others: Counts) -> float:
+        if self._statistic == "mean":
+            return 2 * self._prior * (1 - self._prior) * advantage(members, others)
         posterior, mass = calibrate(members, others, self._prior)
         return summarise(np.abs(posterior - self._prior), self._statistic, mass)
 
@@ -51,7 +65,12 @@ class Gauge:
         return self._quantile(zip(shuffled, pooled - shuffled, strict=True), confidence)
 
     def upper(self, members: Counts, others: Counts, confidence: float) -> float:
-        """A bootstrap percentile. Fitting noise only raises leakage, so it errs high."""
+        """Fitting noise only raises leakage, so both forms of the bound err high."""
+        if self._statistic == "mean":
+            # It is the advantage at the best cut, rescaled: a difference of two proportions.
+            error = math.sqrt(1 / members.sum() + 1 / others.sum()) / 2
+            best = min(1, advantage(members, others) + float(ndtri(confidence)) * error)
+            return 2 * self._prior * (1 - self._prior) * best
 
         def resampled(counts: Counts) -> Counts:
             return self._rng.multinomial(counts.sum(), counts / counts.sum(), _RESAMPLES)

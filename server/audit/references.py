@@ -1,80 +1,115 @@
-"""Reference models: which shadow samples each one sees, and its training."""
+"""Reference models: trained as the audited model was, and each only once."""
 
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel
 from torch import nn
 
 from fedsieve.common.data import Samples, Schema
-from fedsieve.common.errors import InputError
-from fedsieve.common.files import read_stored, write_atomically
+from fedsieve.common.errors import RunError
+from fedsieve.common.files import Arrays, encode_stored, read_stored, write_atomically
 from fedsieve.common.learner import Learner, Work
-from fedsieve.common.scores import Mask
-from fedsieve.common.settings import AuditSettings, ServerSettings
-from fedsieve.common.task import build_model
-from fedsieve.server.model_file import encode_model, load_weights
+from fedsieve.common.scores import Floats
+from fedsieve.common.settings import Method
+from fedsieve.common.task import Loss, build_model, errors_of
+from fedsieve.server.model_file import load_weights, weights_of
 from fedsieve.server.optimizer import build_optimizer, learning_rate, take_step
 
-
-def sample_shadow(
-    labels: NDArray[np.int64],
-    rows: NDArray[np.int64],
-    settings: AuditSettings,
-    rng: np.random.Generator,
-) -> Mask:
-    """One row per reference model, marking the shadow samples that it trains on."""
-    if settings.sampling == "list":
-        seen = np.stack([np.isin(rows, listed) for listed in settings.reference_rows])
-        for empty in np.flatnonzero(~seen.any(axis=1))[:1]:
-            raise InputError(f"audit.reference_rows: list {empty + 1} names no shadow sample")
-        return seen
-    if settings.sampling == "halves":
-        return np.concatenate([halves(labels, rng) for _ in range(settings.references // 2)])
-    groups = labels if settings.sampling == "stratified" else np.zeros_like(labels)
-    return np.stack([halves(groups, rng)[0] for _ in range(settings.references)])
+_MOMENTS = 10
 
 
-def halves(groups: NDArray[np.int64], rng: np.random.Generator) -> Mask:
-    """Two complementary halves, each with half of every group."""
-    first = np.zeros(len(groups), dtype=bool)
-    first[np.lexsort((rng.random(len(groups)), groups))[::2]] = True
-    return np.stack([first, ~first])
+@dataclass(frozen=True)
+class Probe:
+    """The samples whose errors are traced as a reference trains."""
+
+    samples: Samples
+    error: Loss
+    error_name: str
+
+    def errors(self, model: nn.Module) -> Floats:
+        errors = errors_of(model, self.samples, self.error)
+        if not np.isfinite(errors).all():
+            raise RunError("a model's errors are not finite: lower the learning rate")
+        return errors
 
 
-class _Reference(BaseModel):
+class _Stored(BaseModel):
     name: str
+    key: str = ""
+    """A hash of all that it depends on. One with another key is trained again."""
 
 
-def stored_reference(
-    folder: Path, settings: ServerSettings, schema: Schema, samples: Samples, name: str
-) -> nn.Module:
-    """Each is trained once in a run, whatever the cycles and restarts."""
-    path = folder / f"{name}.safetensors"
-    if path.exists():
-        _, arrays = read_stored(path, _Reference)
-        return load_weights(build_model(settings.model, schema), arrays, path)
-    model = train_reference(settings, schema, samples, name)
-    write_atomically(path, encode_model(_Reference(name=name), model), mode=0o600)
-    return model
+@dataclass(frozen=True)
+class References:
+    """Those for a model that `clients` trained on `members` samples in all. `folder` keeps them."""
+
+    folder: Path
+    method: Method
+    schema: Schema
+    clients: int
+    members: int
+
+    def model(self, samples: Samples, name: str) -> nn.Module:
+        model = build_model(self.method.model, self.schema, self.method.seed, name)
+        if not samples:
+            return model
+        return load_weights(model, self._stored(samples, name, None), self.folder / name)
+
+    def trace(self, samples: Samples, name: str, probe: Probe) -> Floats:
+        """The probe's errors at moments spread over the training, (r, m)."""
+        return self._stored(samples, name, probe)["trace"]
+
+    def _stored(self, samples: Samples, name: str, probe: Probe | None) -> Arrays:
+        method, path = self._scaled(len(samples)), self.folder / f"{name}.safetensors"
+        digest = hashlib.sha256(f"{method!r}{self.schema!r}".encode() + samples.ids.tobytes())
+        if probe:
+            digest.update(probe.error_name.encode() + probe.samples.ids.tobytes())
+        note = _Stored(name=name, key=digest.hexdigest())
+        if path.exists() and (stored := read_stored(path, _Stored))[0] == note:
+            return stored[1]
+        moments = train_alone(method, self.schema, samples, name)
+        if probe:
+            arrays = {"trace": np.stack([probe.errors(model) for model in moments])}
+        else:
+            *_, model = moments
+            arrays = weights_of(model)
+        write_atomically(path, encode_stored(note, arrays), mode=0o600)
+        return arrays
+
+    def _scaled(self, count: int) -> Method:
+        """One learner stands in for all clients. It makes as many passes as they did, if it can."""
+        recipe = self.method.recipe
+        batches = float(np.clip(self.clients * count / self.members, 1, self.clients))
+        scaled = {
+            "batch_size": round(recipe.batch_size * batches),
+            # Every client adds noise of its own, which the mean over them reduces.
+            "noise_multiplier": recipe.noise_multiplier * batches / math.sqrt(self.clients),
+        }
+        return self.method.model_copy(update={"recipe": recipe.model_copy(update=scaled)})
 
 
-def train_reference(
-    settings: ServerSettings, schema: Schema, samples: Samples, name: str
-) -> nn.Module:
-    """Train as the federation does, as if it had one client."""
-    model = build_model(settings.model, schema, settings.seed, name)
+def train_alone(method: Method, schema: Schema, samples: Samples, name: str) -> Iterator[nn.Module]:
+    """Train as a federation of one client would. Gives the model at moments up to its end."""
+    model = build_model(method.model, schema, method.seed, name)
     learner = Learner(model, samples, name=name)
-    optimizer, schedule = build_optimizer(model, settings.optimizer, settings.rounds)
-    recipe, gradient = settings.training.model_dump(), None
-    for number in range(1, settings.rounds + 1):
-        work = Work(
-            **recipe, seed=settings.seed, round=number, learning_rate=learning_rate(optimizer)
+    optimizer, schedule = build_optimizer(
+        model, method.optimizer, method.rounds, method.temperature, (method.seed, name)
+    )
+    moments = {math.ceil(method.rounds * (i + 1) / _MOMENTS) for i in range(_MOMENTS)}
+    recipe, gradient = method.recipe.model_dump(), None
+    for number in range(1, method.rounds + 1):
+        work = Work.model_construct(
+            **recipe, seed=method.seed, round=number, learning_rate=learning_rate(optimizer)
         )
         start = learner.flat.export(["trainable"] if work.local_steps > 1 else [])
         gradient = learner.gradient(work, gradient)
         learner.flat.load(start)  # local steps have moved the weights
         take_step(optimizer, learner.flat, gradient.clone())
         schedule.step()
-    return model
+        if number in moments:
+            yield model

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 from flwr.app import RecordDict
-from torch import nn
+from numpy.typing import NDArray
 
 from fedsieve.common.files import Arrays, prefixed
 from fedsieve.common.messages import Revision, pack
 from fedsieve.common.scores import Floats, Mask
 from fedsieve.common.settings import AuditSettings
-from fedsieve.common.weights import FlatModel
 from fedsieve.server.audit.shadow import NOBODY, Shadow
+from fedsieve.server.audit.verdict import AuditReport
+
+_MIN_SHARE = 0.03
 
 
 @dataclass(frozen=True)
@@ -24,27 +26,16 @@ class Change:
 
     @classmethod
     def planting(cls, run: str, shadow: Shadow) -> "Change":
-        nothing = np.zeros(len(shadow.samples), dtype=bool)
+        nothing = np.zeros_like(shadow.sealed)
         return cls(Revision(run=run, number=0), {"holder": shadow.holder, "withdraw": nothing})
 
     @classmethod
     def after_audit(
-        cls,
-        note: Revision,
-        *,
-        admit: Mask,
-        withdraw: Mask,
-        holders: Sequence[int],
-        trained: nn.Module,
-        references: Sequence[nn.Module],
+        cls, note: Revision, *, admit: Mask, withdraw: Mask, holders: Sequence[int], kit: Arrays
     ) -> "Change":
         holder = np.full(len(admit), NOBODY)
         holder[admit] = np.resize(holders, admit.sum())
-        arrays = {"holder": holder, "withdraw": withdraw}
-        arrays |= prefixed("trained", FlatModel(trained).export())
-        for index, model in enumerate(references):
-            arrays |= prefixed(f"reference-{index}", FlatModel(model).export())
-        return cls(note, arrays)
+        return cls(note, {"holder": holder, "withdraw": withdraw} | kit)
 
     @property
     def admitted(self) -> Mask:
@@ -54,18 +45,30 @@ class Change:
     def withdrawn(self) -> Mask:
         return self.arrays["withdraw"]
 
-    def content_for(self, holder: int | None, shadow: Shadow) -> RecordDict:
-        """A client is sent only the shadow samples that it is to hold."""
-        admit = shadow.samples[self.admitted & (self.arrays["holder"] == holder)]
-        weights = {name: array for name, array in self.arrays.items() if "/" in name}
-        withdraw = {"withdraw": shadow.samples.ids[self.withdrawn]}
-        return pack(self.note, prefixed("admit", admit.arrays()) | withdraw | weights)
+    def content_for(
+        self, holder: int | None, held_by: NDArray[np.int64], shadow: Shadow
+    ) -> RecordDict:
+        """A client is sent only the shadow samples that it is to hold, and hears only of those."""
+        admit = shadow.samples_of(self.admitted & (self.arrays["holder"] == holder))
+        arrays = {name: array for name, array in self.arrays.items() if "/" in name}
+        arrays |= prefixed("admit", admit.arrays()) | {"withdraw": shadow.keys[self.withdrawn]}
+        if "seen" in self.arrays:
+            held = held_by == holder
+            arrays |= {"seen/keys": shadow.keys[held], "seen/by": self.arrays["seen"][:, held]}
+        return pack(self.note, arrays)
+
+
+def share_to_withdraw(report: AuditReport, settings: AuditSettings) -> float:
+    """By default, as many members as the attack gives away: fewer could not hide them all."""
+    if settings.withdraw == "exposed":
+        return max(report.exposed or 0, _MIN_SHARE)
+    return settings.withdraw
 
 
 def revise_open_samples(
     shadow: Shadow,
     posteriors: Floats,
-    prior: float,
+    report: AuditReport,
     earlier: Sequence[Change],
     settings: AuditSettings,
 ) -> tuple[Mask, Mask]:
@@ -73,6 +76,8 @@ def revise_open_samples(
 
     A sample changes sides once at most, and no more are admitted than withdrawn.
     """
+    prior = report.prior
+    assert prior is not None
     leakage = np.abs(posteriors - prior)
     offending = ~shadow.sealed & (leakage > settings.threshold)
     for change in earlier:
@@ -86,7 +91,7 @@ def revise_open_samples(
         return chosen & candidates
 
     # An offender is a sample whose posterior gives its true membership away.
-    quota = int(np.ceil(settings.withdraw * (member & ~shadow.sealed).sum()))
+    quota = int(np.ceil(share_to_withdraw(report, settings) * (member & ~shadow.sealed).sum()))
     withdraw = worst(offending & member & (posteriors > prior), quota)
     admit = worst(offending & ~member & (posteriors < prior), settings.admit * int(withdraw.sum()))
     return admit, withdraw

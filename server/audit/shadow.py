@@ -16,15 +16,17 @@ NOBODY = -1
 
 @dataclass(frozen=True)
 class Shadow:
+    """`sealed`, `member` and `holder` have an entry for each unit: a sample, or a user."""
+
     samples: Samples
     rows: NDArray[np.int64]
     """Where each sample stands in the file that it came from."""
     sealed: Mask
-    """Samples whose membership the server's own scores never change."""
+    """Those whose membership the server's own scores never change."""
     member: Mask | None
     """Membership at the start, or None if it is unknown."""
     holder: NDArray[np.int64]
-    """The number of the client at which a sample is planted, or NOBODY."""
+    """The number of the client at which it is planted, or NOBODY."""
 
     @classmethod
     def arrange(
@@ -35,14 +37,28 @@ class Shadow:
         settings: AuditSettings,
         seed: int,
     ) -> Self:
-        rng = generator(seed, "shadow")
-        sealed = _random_share(rng, len(samples), settings.sealed)
-        member = given
+        rng, count = generator(seed, "shadow"), len(samples.units)
+        sealed = _random_share(rng, count, settings.sealed)
+        member = None if given is None else samples.units.mean(given) > 0
         if settings.membership == "planted":
-            member = np.zeros(len(samples), dtype=bool)
+            member = np.zeros(count, dtype=bool)
             for part in (sealed, ~sealed):
                 member[part] = _random_share(rng, int(part.sum()), settings.plant)
-        return cls(samples, rows, sealed, member, np.full(len(samples), NOBODY))
+        return cls(samples, rows, sealed, member, np.full(count, NOBODY))
+
+    @property
+    def keys(self) -> NDArray[np.int64]:
+        return self.samples.keys[self.samples.units.first]
+
+    @property
+    def labels(self) -> NDArray[np.int64]:
+        """A unit's class. A user's records may have several, so users all count as one."""
+        if self.samples.users is not None or self.samples.y.dtype.kind == "f":
+            return np.zeros(len(self.sealed), dtype=np.int64)
+        return self.samples.y[self.samples.units.first]
+
+    def samples_of(self, units: Mask) -> Samples:
+        return self.samples[units[self.samples.units.index]]
 
     def planted_at(self, holders: int, seed: int) -> Self:
         """Deal the members out, so that each holder gets as many sealed ones as the others."""

@@ -6,15 +6,20 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
+from scipy.special import ndtri
 
 from fedsieve.common.scores import Floats
 from fedsieve.common.settings import AuditSettings, Statistic
 from fedsieve.server.audit.calibration import Bins
-from fedsieve.server.audit.leakage import Gauge, without_holders
+from fedsieve.server.audit.figures import Figures
+from fedsieve.server.audit.leakage import Gauge, advantage, chance_advantage, without_holders
+from fedsieve.server.audit.rates import TAIL, Interval, tail_without_holders
 
 Verdict = Literal["passed", "leaking", "inconclusive"]
 
 MIN_PER_SIDE = 20
+# In standard errors: what chance adds to the estimate for a model that does not leak, at most.
+_LUCK = 2
 
 
 class Bounds(BaseModel):
@@ -22,21 +27,30 @@ class Bounds(BaseModel):
     lower: float
     upper: float
     chance: float
+    tail: Interval
+    exposed: float
 
 
-class AuditReport(BaseModel):
+class AuditReport(Figures, BaseModel):
     verdict: Verdict
     reason: str
     statistic: Statistic
     threshold: float
+    tail_limit: float | None = None
     prior: float | None = None
     prior_source: Literal["counted", "estimated"] = "counted"
     leakage: float | None = None
     lower: float | None = None
     upper: float | None = None
     chance: float | None = None
+    tail: Interval | None = None
+    """The true-positive rate at 1% false positives, with the bounds that the verdict uses."""
+    exposed: float | None = None
+    """The share of members given away: the advantage over chance, less f holders' part in it."""
     sealed: int = 0
-    """How many samples the verdict rests on."""
+    """How many samples, or users, the verdict rests on."""
+    needed: int | None = None
+    """About how many it would take, where they are too few."""
     statistics: dict[str, float] = {}
     """Of |P − α| over the sealed samples, each with its out-of-fold posterior."""
     remaining_leakage: float | None = None
@@ -46,7 +60,8 @@ class AuditReport(BaseModel):
 
     @property
     def calls_for_retraining(self) -> bool:
-        return self.verdict != "passed" and (self.leakage or 0) > (self.chance or 0)
+        tail = self.tail is not None and self.tail.lower > TAIL
+        return self.verdict != "passed" and (tail or (self.leakage or 0) > (self.chance or 0))
 
 
 def per_audit_confidence(settings: AuditSettings) -> float:
@@ -81,32 +96,52 @@ def bound_leakage(
         lower=min(leakage, gauge.lower(best, outside, confidence)),
         upper=max(leakage, gauge.upper(worst, outside, confidence)),
         chance=gauge.chance(inside, outside, settings.confidence),
+        tail=tail_without_holders(
+            members, holders, others, faulty=faulty, confidence=confidence, rng=rng
+        ),
+        exposed=max(0, advantage(best, outside) - chance_advantage(best, outside)),
     )
 
 
-def judge(bounds: Bounds, sealed: int, settings: AuditSettings) -> AuditReport:
+def judge(bounds: Bounds, sealed: int, prior: float, settings: AuditSettings) -> AuditReport:
+    checks = {
+        "leakage": (bounds.lower, bounds.upper, settings.threshold),
+        "the true-positive rate": (bounds.tail.lower, bounds.tail.upper, settings.tail),
+    }
+    over = " and ".join(name for name, (lower, _, limit) in checks.items() if lower > limit)
+    unsure = " and ".join(name for name, (_, upper, limit) in checks.items() if upper > limit)
     verdict: Verdict
-    if bounds.upper < settings.threshold:
-        verdict, reason = "passed", "the upper bound on leakage is under the threshold"
-    elif bounds.lower > settings.threshold:
-        verdict, reason = "leaking", "the lower bound on leakage is over the threshold"
+    if over:
+        verdict, reason = "leaking", f"the lower bound on {over} is over the limit"
+    elif unsure:
+        verdict, reason = "inconclusive", f"the limit on {unsure} lies between the bounds"
     else:
-        verdict, reason = "inconclusive", "the threshold lies between the bounds on leakage"
-        if bounds.leakage <= bounds.chance:
-            # The bound is then all noise, which falls with the square root of the sample size.
-            needed = math.ceil(1.5 * sealed * (bounds.upper / settings.threshold) ** 2 / 100) * 100
-            reason = (
-                f"leakage is within chance, but showing it to be under the threshold takes "
-                f"about {needed} sealed samples, not {sealed}"
-            )
-    return AuditReport(
-        verdict=verdict,
-        reason=reason,
-        statistic=settings.statistic,
-        threshold=settings.threshold,
-        sealed=sealed,
-        **bounds.model_dump(),
+        verdict, reason = "passed", "both upper bounds are under their limits"
+    report = undecided(reason, settings).model_copy(
+        update=dict(bounds) | {"verdict": verdict, "sealed": sealed, "prior": prior}
     )
+    if verdict == "inconclusive" and not report.calls_for_retraining:
+        # The bounds are then all noise, which falls with the square root of the sample size.
+        excess = max(
+            bounds.upper / settings.threshold, (bounds.tail.upper - TAIL) / (settings.tail - TAIL)
+        )
+        report.needed = max(
+            needed(prior, settings), _rounded_up(1.2 * sealed * min(excess, 2) ** 2)
+        )
+        report.reason = (
+            f"leakage is within chance, but showing it to be under the limits takes about "
+            f"{report.needed} sealed samples, not {sealed}"
+        )
+    return report
+
+
+def needed(prior: float, settings: AuditSettings) -> int:
+    """About how many sealed samples let a model that does not leak pass."""
+    balance = max(prior * (1 - prior), 0.01)
+    errors = float(ndtri(per_audit_confidence(settings))) + _LUCK
+    for_mean = balance * (errors / settings.threshold) ** 2
+    for_tail = 2 * TAIL / balance * (errors / (settings.tail - TAIL)) ** 2
+    return _rounded_up(max(for_mean, for_tail, MIN_PER_SIDE / balance))
 
 
 def undecided(reason: str, settings: AuditSettings) -> AuditReport:
@@ -115,4 +150,9 @@ def undecided(reason: str, settings: AuditSettings) -> AuditReport:
         reason=reason,
         statistic=settings.statistic,
         threshold=settings.threshold,
+        tail_limit=settings.tail,
     )
+
+
+def _rounded_up(count: float) -> int:
+    return 100 * math.ceil(count / 100)

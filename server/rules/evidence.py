@@ -24,7 +24,9 @@ COLUMNS = 3 + len(_REASONS)
 # The share of each running sum that is kept from one round to the next.
 _GAIN_MEMORY, _SUSPICION_MEMORY = 0.9, 0.99
 _MAX_PER_ROUND, _EXCLUDED_AT = 4, 1.5
+_MIN_TRUST = 0.1
 _MIN_GAIN_SPREAD = 0.1
+_CLIENTS_FOR_A_SPREAD = 7
 _OUTLIER_NORM = 2.5
 # The anchor has few samples of a class, so a holder's gradient only partly lies along the class's.
 _CLASS_ROOM, _SHARE_ROOM, _SHARE_RANGE = 1.4, 4, (0.6, 2)
@@ -77,6 +79,7 @@ def weigh(
     class_leads = _GAIN_MEMORY * class_leads + with_classes @ weights - middle(gains)
     steps = _GAIN_MEMORY * steps + weights @ gains
     spread = 2 * middle(np.abs(leads - middle(leads))) + _MIN_GAIN_SPREAD * steps
+    spread *= max(1, _CLIENTS_FOR_A_SPREAD / count)  # that of a few may be small by luck
     possible = shares * class_leads[held, None]
     beyond = [possible.min(axis=0, initial=0) - leads, leads - possible.max(axis=0, initial=0)]
     signs = np.column_stack(
@@ -115,5 +118,6 @@ def shrinking(norms: Floats, limits: Floats | float) -> Floats:
 def _trust(levels: Floats, faulty: int) -> Floats:
     """Trust falls from 1 at level 1 to 0 at `_EXCLUDED_AT`, for at most `faulty` clients."""
     trust = np.clip((_EXCLUDED_AT - levels) / (_EXCLUDED_AT - 1), 0, 1)
+    trust[trust < _MIN_TRUST] = 0  # too little to let its effect on the step show
     trust[np.argsort(levels, kind="stable")[: len(levels) - faulty]] = 1
     return trust
