@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # mypy and protoc need to see the folders under the name that they install as.
 SOURCES := $(VENV)/sources
-PACKAGES := common server client lab cli
+PACKAGES := common server client lab cli api
 
 .PHONY: install demo test lint proto
 

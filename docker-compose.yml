@@ -38,8 +38,8 @@ services:
         chown 1000:1000 /results
         touch /tmp/ready
         # Stay until the run ends: --abort-on-container-exit would take an earlier exit for its end.
-        until [ -e /results/report.html ]; do sleep 1; done
-        sleep 2
+        until [ -e /results/summary.json ]; do sleep 1; done
+        sleep 5
     healthcheck:
       test: test -e /tmp/ready
       interval: 2s

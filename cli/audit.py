@@ -20,7 +20,8 @@ def audit_model(
 ) -> AuditReport:
     saved = SavedModel.read(path)
     settings = load_settings(ModelAuditSettings, config, flags, saved.defaults())
-    name = saved.model_name(settings.model if "model" in settings.model_fields_set else None)
+    saved.check_code({"loss": settings.loss, "reader": settings.reader})
+    name = saved.model_name(None if settings.model == "auto" else settings.model)
     settings = settings.model_copy(update={"model": name})
     check_unused(out, resume=False)
     shadow, findings = audit_saved(saved, settings, cache or out / ".references")

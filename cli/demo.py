@@ -12,6 +12,7 @@ from fedsieve.common.settings import RunSettings, load_settings
 _MISLABELLED = 0.1
 _TEST, _SHADOW = 250, 1000
 _SETTINGS = {
+    "model": "mlp",
     "clients": 7,
     "attack": "sign-flip",
     "rounds": 800,

@@ -3,6 +3,8 @@
 import logging
 from pathlib import Path
 
+from flwr.clientapp import ClientApp
+
 from fedsieve.cli.console import TIMESTAMP, show_logs
 from fedsieve.client import client_app, connect
 from fedsieve.common.data import read_labelled
@@ -25,5 +27,8 @@ def run_client(
 def take_part(
     settings: ClientProcessSettings, address: str, certificates: Path, *, give_up_after: float
 ) -> None:
-    app = hostile_app(settings, settings.attack) if settings.attack else client_app(settings)
-    connect(app, address, certificates, give_up_after=give_up_after)
+    connect(app_for(settings), address, certificates, give_up_after=give_up_after)
+
+
+def app_for(settings: ClientProcessSettings) -> ClientApp:
+    return hostile_app(settings, settings.attack) if settings.attack else client_app(settings)

@@ -27,7 +27,7 @@ Means = dict[str, dict[str, float]]
 """By rule, then by attack."""
 
 
-def run_lab(settings: LabSettings, out: Path, jobs: int | None) -> None:
+def run_lab(settings: LabSettings, out: Path, jobs: int | None) -> list[Outcome]:
     torch.set_num_threads(1)  # the workers are forked, which torch's thread pool would not survive
     bench = Bench.read(settings)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -48,6 +48,7 @@ def run_lab(settings: LabSettings, out: Path, jobs: int | None) -> None:
     console.print(_NOTE, style="dim")
     write_atomically(out / "heatmaps.png", _heat_maps(accuracy))
     console.print(f"\nResults    {out / 'results.csv'}\nHeat maps  {out / 'heatmaps.png'}")
+    return outcomes
 
 
 def _means(outcomes: list[Outcome], partition: str, figure: str) -> Means:

@@ -31,6 +31,8 @@ class LocalClient(BaseModel):
 
 class Plan(BaseModel):
     address: str
+    imports: list[str]
+    """Where `run` finds modules, so that a client finds the same model."""
     threads: int
     clients: list[LocalClient]
 
@@ -75,6 +77,7 @@ def _be(client: LocalClient, plan: Plan) -> None:
     from fedsieve.cli.joining import take_part
 
     torch.set_num_threads(plan.threads)
+    sys.path.extend(plan.imports)
     name = client.certificates.name
     show_logs(prefix=f"{name}: ", level=logging.ERROR)
     try:

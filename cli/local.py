@@ -16,12 +16,16 @@ from fedsieve.cli.launcher import LocalClient, Plan
 from fedsieve.common.settings import ClientProcessSettings, RunSettings
 
 if TYPE_CHECKING:
+    from fedsieve.lab.parties import Parties
     from fedsieve.server import GrpcGrid
 
 
 def run_locally(settings: RunSettings, out: Path, *, resume: bool) -> int:
     show_logs()
-    with TemporaryDirectory(prefix="fedsieve-") as name, _launcher(Path(name)) as launcher:
+    with (
+        TemporaryDirectory(prefix="fedsieve-") as scratch,
+        _launcher(folder := Path(scratch)) as launcher,
+    ):
         # The launcher imports torch on another core meanwhile.
         import torch
 
@@ -36,18 +40,13 @@ def run_locally(settings: RunSettings, out: Path, *, resume: bool) -> int:
             find_attack(settings.attack)  # a bad name should fail here, not in a client
         threads = max(1, torch.get_num_threads() // settings.clients)
         torch.set_num_threads(threads)
-        folder, parties = Path(name), share_out(settings_for(out, settings))
+        parties = share_out(settings_for(out, settings))
         write_parties(folder, parties, hosts=[])
         clients = [
             LocalClient(
-                certificates=folder / client,
-                settings=ClientProcessSettings(
-                    data=folder / client / "data.npz",
-                    state=out / "clients" / client,
-                    **parties.choices_of(client),
-                ),
+                certificates=folder / name, settings=_client_settings(parties, name, folder, out)
             )
-            for client in parties.clients
+            for name in parties.clients
         ]
 
         def start_clients(grid: "GrpcGrid") -> None:
@@ -56,7 +55,12 @@ def run_locally(settings: RunSettings, out: Path, *, resume: bool) -> int:
                     grid.abort("a client process failed: its message is above")
 
             if not store.finished():
-                plan = Plan(address=f"127.0.0.1:{grid.port}", threads=threads, clients=clients)
+                plan = Plan(
+                    address=f"127.0.0.1:{grid.port}",
+                    imports=sys.path,
+                    threads=threads,
+                    clients=clients,
+                )
                 assert launcher.stdin
                 print(plan.model_dump_json(), file=launcher.stdin, flush=True)
                 threading.Thread(target=watch, daemon=True).start()
@@ -70,6 +74,37 @@ def run_locally(settings: RunSettings, out: Path, *, resume: bool) -> int:
                 folder / "server",
                 start_clients,
             )
+
+
+def run_in_process(settings: RunSettings, out: Path, *, resume: bool) -> int:
+    """With the clients as function calls, for code that no other process could import."""
+    from fedsieve.cli.joining import app_for
+    from fedsieve.cli.provision import write_data
+    from fedsieve.cli.serving import conduct, prepare
+    from fedsieve.cli.summary import close_run
+    from fedsieve.lab.parties import share_out
+    from fedsieve.server import MemoryGrid
+    from fedsieve.server.store import RunStore, settings_for
+
+    show_logs()
+    parties = share_out(settings_for(out, settings))
+    with (
+        TemporaryDirectory(prefix="fedsieve-") as scratch,
+        RunStore(out, parties.settings, parties.fingerprints, resume=resume) as store,
+    ):
+        write_data(folder := Path(scratch), parties)
+        apps = {n: app_for(_client_settings(parties, n, folder, out)) for n in parties.clients}
+        federation = prepare(parties.settings, parties.holdings, store)
+        conduct(federation, MemoryGrid(apps), parties.settings.rounds, out)
+        return close_run(out)
+
+
+def _client_settings(
+    parties: "Parties", name: str, folder: Path, out: Path
+) -> ClientProcessSettings:
+    return ClientProcessSettings(
+        data=folder / name / "data.npz", state=out / "clients" / name, **parties.choices_of(name)
+    )
 
 
 @contextlib.contextmanager

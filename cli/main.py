@@ -21,13 +21,19 @@ app = typer.Typer(
 )
 app.add_typer(certs.app, name="certs")
 
+_KINDS = "a table, .npz, IDX images, or a folder of images or sound"
+
 Config = Annotated[Path | None, Option(help="A TOML file of settings. Flags override it.")]
-Data = Annotated[Path | None, Option(help="Training data: .npz, .csv, .tsv or IDX images.")]
+Data = Annotated[Path | None, Option(help=f"Training data: {_KINDS}.")]
 Label = Annotated[str | None, Option(help="A table's label column, by name or number.")]
 User = Annotated[str | None, Option(help="A column of user ids, to audit per user.")]
 Shadow = Annotated[Path | None, Option(help="Data for the audit, shareable with every client.")]
 Test = Annotated[Path | None, Option(help="Data for measuring accuracy.")]
-Model = Annotated[str | None, Option(help="mlp (default), cnn, linear or module:function.")]
+Model = Annotated[str | None, Option(help="mlp, cnn, linear, factors or module:function.")]
+Task = Annotated[str | None, Option(help="classification or regression (default: by the labels).")]
+Loss = Annotated[str | None, Option(help="module:function, for a per-sample loss of your own.")]
+Reader = Annotated[str | None, Option(help="module:function, to read data your own way.")]
+Device = Annotated[str | None, Option(help="cpu (default), cuda, cuda:N or auto.")]
 Clients = Annotated[int | None, Option(help="How many clients take part (default 5).")]
 MaxFaulty = Annotated[int | None, Option(help="How many may be hostile (default: a fifth).")]
 Rounds = Annotated[int | None, Option(help="Rounds in each cycle (default 1000).")]
@@ -39,7 +45,7 @@ Attack = Annotated[
     str | None, Option(help="For experiments: an attack from docs/lab.md, or module:object.")
 ]
 Certs = Annotated[Path, Option(help="This party's bundle, from `fedsieve certs`.")]
-RunFolder = Annotated[Path, Argument(metavar="DIR", help="A finished run's folder.")]
+RunFolder = Annotated[Path, Argument(metavar="DIR", help="A run's folder.")]
 
 
 def _settings_flags(context: typer.Context, *others: str) -> dict[str, Any]:
@@ -74,12 +80,19 @@ def demo(
 def run(
     context: typer.Context,
     out: Out,
-    data: Data = None,
+    data: Annotated[
+        list[Path] | None,
+        Option(help=f"Training data: {_KINDS}. Give one to share out, or one for each client."),
+    ] = None,
     label: Label = None,
+    task: Task = None,
     user: User = None,
     shadow: Shadow = None,
     test: Test = None,
     model: Model = None,
+    loss: Loss = None,
+    reader: Reader = None,
+    device: Device = None,
     clients: Clients = None,
     max_faulty: MaxFaulty = None,
     rounds: Rounds = None,
@@ -106,9 +119,13 @@ def server(
     shadow: Shadow = None,
     test: Test = None,
     label: Label = None,
+    task: Task = None,
     user: User = None,
     listen: Annotated[str | None, Option(help="HOST:PORT (default 127.0.0.1:9440).")] = None,
     model: Model = None,
+    loss: Loss = None,
+    reader: Reader = None,
+    device: Device = None,
     clients: Clients = None,
     max_faulty: MaxFaulty = None,
     rounds: Rounds = None,
@@ -126,7 +143,11 @@ def server(
     with explained_handshakes():
         from fedsieve.cli.serving import run_server
 
-        raise typer.Exit(run_server(settings, out, certs, resume=resume))
+        def stay() -> None:
+            """Clients are about to exit. A supervisor that then stops us would hide the verdict."""
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+        raise typer.Exit(run_server(settings, out, certs, resume=resume, on_verdict=stay))
 
 
 @app.command()
@@ -138,6 +159,9 @@ def client(
     state: Annotated[Path | None, Option(help="A folder for this client's ledger.")] = None,
     label: Label = None,
     model: Model = None,
+    loss: Loss = None,
+    reader: Reader = None,
+    device: Device = None,
     budget: Annotated[float | None, Option(help="The most it will withdraw (default 0.2).")] = None,
     give_up_after: Annotated[float, Option(help="Seconds to retry a lost server.")] = 86_400,
     attack: Attack = None,
@@ -178,8 +202,12 @@ def audit(
     test: Annotated[Path | None, Option(help="Non-members, if membership is unknown.")] = None,
     targets: Annotated[Path | None, Option(help="More samples to give posteriors for.")] = None,
     label: Label = None,
+    task: Task = None,
     user: User = None,
     model: Model = None,
+    loss: Loss = None,
+    reader: Reader = None,
+    device: Device = None,
     rounds: Annotated[int | None, Option(help="Training steps for each reference model.")] = None,
     seed: Seed = None,
     cache: Annotated[Path | None, Option(help="Keeps reference models for later audits.")] = None,
@@ -210,19 +238,38 @@ def lab(
 @app.command()
 def predict(
     folder: RunFolder,
-    data: Annotated[Path, Option(help="Samples to classify. They need no labels.")],
+    data: Annotated[Path, Option(help="Samples to predict for. They need no labels.")],
     out: Annotated[Path, Option(help="The CSV file to write.")],
     model: Annotated[str | None, Option(help="module:function, if the run had its own.")] = None,
+    reader: Reader = None,
+    day_first: Annotated[
+        bool | None, Option("--day-first/--month-first", help="For dates such as 01/02/2026.")
+    ] = None,
+    device: Device = None,
 ) -> None:
-    """Write each sample's predicted class and class probabilities."""
-    from fedsieve.cli.predict import predict
+    """Write each sample's class and class probabilities, or the number predicted."""
+    from fedsieve.cli.console import show_logs
+    from fedsieve.cli.predict import Predictor
 
-    predict(folder, data, out, model)
+    show_logs()
+    predictor = Predictor(
+        folder, model=model, reader=reader, day_first=day_first, device=device or "cpu"
+    )
+    typer.echo(f"Wrote {predictor.write(data, out)} predictions to {out}")
+
+
+@app.command()
+def new(name: Annotated[Path, Argument(help="The folder to make.")]) -> None:
+    """Write a small working project, to put your own model and data in."""
+    from fedsieve.cli.new import new_project
+
+    new_project(name)
+    typer.echo(f"Wrote {name}. In it, try: fedsieve run --config settings.toml --out runs/first")
 
 
 @app.command()
 def report(folder: RunFolder) -> None:
-    """Write a run's report.html again, and print its summary."""
+    """Write report.html and print the summary, for a run that has ended or is under way."""
     from fedsieve.cli.summary import close_run
 
     close_run(folder)

@@ -1,31 +1,80 @@
 """The `predict` command."""
 
-import sys
+import logging
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from fedsieve.cli.console import console
-from fedsieve.common.data import read_dataset
+from numpy.typing import ArrayLike
+
+from fedsieve.common.data import Dataset, read_dataset
+from fedsieve.common.data.arrays import from_pairs
 from fedsieve.common.errors import InputError
+from fedsieve.common.metrics import predictions
+from fedsieve.common.plugins import name_of
+from fedsieve.common.scores import Floats
 from fedsieve.common.spreadsheet import write_csv
-from fedsieve.common.task import outputs_of
 from fedsieve.server.saved import SavedModel
 
+log = logging.getLogger(__name__)
 
-def predict(folder: Path, data: Path, out: Path, model_name: str | None) -> None:
-    saved = SavedModel.read(folder)
-    if not (note := saved.note):
-        raise InputError(f"{saved.path} was not written by fedsieve, so its inputs are unknown")
-    if note.verdict not in ("passed", "skipped"):
-        print(
-            f"Warning: this model was not released: its audit was {note.verdict}.", file=sys.stderr
+Code = str | Callable[..., Any] | None
+
+
+class Predictor:
+    """A run's model, with its schema. A `model` or `reader` of one's own must be named again."""
+
+    def __init__(
+        self,
+        run: str | Path,
+        *,
+        model: Code = None,
+        reader: Code = None,
+        day_first: bool | None = None,
+        device: str = "cpu",
+    ) -> None:
+        self._saved = saved = SavedModel.read(Path(run))
+        if not saved.note:
+            raise InputError(f"{saved.path} was not written by fedsieve, so its inputs are unknown")
+        if saved.note.verdict not in ("passed", "skipped"):
+            log.warning(
+                "Warning: this model was not released: its audit was %s.", saved.note.verdict
+            )
+        model, self._reader = (name_of(c) if callable(c) else c for c in (model, reader))
+        self._day_first = saved.defaults().get("day_first") if day_first is None else day_first
+        self.schema = saved.note.data_schema
+        self.model = saved.build(saved.model_name(model), self.schema, device).eval()
+
+    def __call__(self, data: str | Path | ArrayLike) -> Floats:
+        """For a path or an array: each class's probability, or the number predicted."""
+        return self._predict(self._read(data))
+
+    def write(self, data: str | Path, out: str | Path) -> int:
+        """Write a CSV file with a row for each sample, and give their count."""
+        if Path(out).exists() and Path(out).samefile(data):
+            raise InputError(f"--out would overwrite the data in {data}")
+        samples, classes = self._read(data), self.schema.classes
+        found = self._predict(samples)
+        header = ["prediction", *(f"p_{name}" for name in classes)]
+        rows = ([classes[p.argmax()], *p.tolist()] if classes else [float(p)] for p in found)
+        if samples.files is not None:
+            header = ["file", *header]
+            rows = ([file, *row] for file, row in zip(samples.files.tolist(), rows, strict=True))
+        write_csv(Path(out), [header, *rows])
+        return len(samples)
+
+    def _read(self, data: str | Path | ArrayLike) -> Dataset:
+        if not isinstance(data, str | Path):
+            return from_pairs(Path("the array"), (data, None))
+        self._saved.check_code({"reader": self._reader})
+        ignore = self._saved.defaults().get("ignore", ())
+        return read_dataset(
+            Path(data),
+            ignore=ignore,
+            labelled=False,
+            day_first=self._day_first,
+            reader=self._reader,
         )
-    if out.exists() and out.samefile(data):
-        raise InputError(f"--out would overwrite the data in {data}")
-    schema = note.data_schema
-    model = saved.build(saved.model_name(model_name), schema)
-    samples = read_dataset(data, ignore=saved.defaults().get("ignore", ()), labelled=False)
-    probabilities = outputs_of(model, schema.features(samples)).softmax(dim=1).numpy()
 
-    header = ["prediction", *(f"p_{name}" for name in schema.classes)]
-    write_csv(out, [header, *([schema.classes[p.argmax()], *p.tolist()] for p in probabilities)])
-    console.print(f"Wrote {len(samples)} predictions to {out}", soft_wrap=True)
+    def _predict(self, samples: Dataset) -> Floats:
+        return predictions(self.model, self.schema.features(samples), self.schema)

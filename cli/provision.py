@@ -40,13 +40,11 @@ def provision(out: Path, hosts: Sequence[str], config: Path | None, flags: dict[
     write_npz(out / "server" / "shadow.npz", parties.shadow)
     write_npz(out / "server" / "test.npz", parties.test)
     shared = parties.settings.model_dump(
-        mode="json", include=set(ServerSettings.model_fields), exclude_defaults=True
+        mode="json", include=ServerSettings.model_fields.keys() - {"reader"}, exclude_defaults=True
     )
-    shared |= {
-        "shadow": "shadow.npz",
-        "test": "test.npz",
-        "classes": parties.holdings.schema.classes,
-    }
+    classes = parties.holdings.schema.classes
+    shared |= {"shadow": "shadow.npz", "test": "test.npz"}
+    shared |= {"classes": classes} if classes else {"task": "regression"}
     write_atomically(out / "server" / SETTINGS, tomli_w.dumps(shared).encode())
     console.print(f"Wrote the server's folder and {len(parties.clients)} clients' to {out}")
 
@@ -54,6 +52,11 @@ def provision(out: Path, hosts: Sequence[str], config: Path | None, flags: dict[
 def write_parties(out: Path, parties: Parties, hosts: Sequence[str]) -> None:
     authority = Authority.create(out / "authority", hosts=hosts)
     shutil.copytree(authority.folder / "server", out / "server", dirs_exist_ok=True)
-    for name, data in parties.clients.items():
+    for name in parties.clients:
         shutil.copytree(authority.issue_client(name), out / name, dirs_exist_ok=True)
+    write_data(out, parties)
+
+
+def write_data(out: Path, parties: Parties) -> None:
+    for name, data in parties.clients.items():
         write_npz(out / name / "data.npz", data)

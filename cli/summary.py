@@ -5,7 +5,6 @@ from pathlib import Path
 from fedsieve.cli import wording
 from fedsieve.cli.console import console, print_table
 from fedsieve.cli.report import write_report
-from fedsieve.server.store import read_summary
 
 NOT_RELEASED = 3
 _MAX_CLIENT_ROWS = 12
@@ -13,8 +12,7 @@ _MAX_CLIENT_ROWS = 12
 
 def close_run(folder: Path) -> int:
     """Write the report, print the summary, and give the exit status."""
-    summary = read_summary(folder)
-    write_report(folder, summary)
+    summary = write_report(folder)
     heads, rows = wording.client_table(summary)
     print_table(heads, rows[:_MAX_CLIENT_ROWS])
     console.print(wording.CLIENT_NOTE, style="dim")
@@ -29,7 +27,8 @@ def close_run(folder: Path) -> int:
     console.print(f"\nVerdict: {summary.verdict}. {headline}", style=f"bold {colour}")
     for line in details:
         console.print(line)
-    console.print(f"\nTest accuracy  {summary.accuracy:.1%}")
-    console.print(f"Model          {folder / summary.model_file}", soft_wrap=True)
-    console.print(f"Report         {folder / 'report.html'}", soft_wrap=True)
+    console.print(f"\nOn test data  {wording.quality(summary.metrics) or '-'}")
+    if summary.verdict != "running":
+        console.print(f"Model         {folder / summary.model_file}", soft_wrap=True)
+    console.print(f"Report        {folder / 'report.html'}", soft_wrap=True)
     return 0 if summary.released else NOT_RELEASED

@@ -1,5 +1,7 @@
 """A run's results in plain words, for the terminal and the report alike."""
 
+import math
+
 from fedsieve.server.audit import AuditReport
 from fedsieve.server.audit.rates import Interval
 from fedsieve.server.records import CycleAudit, Summary
@@ -9,13 +11,28 @@ Table = tuple[list[str], list[list[str]]]
 _HEADLINES = {
     "passed": "The model passed its audit and is released.",
     "skipped": "The model is released without an audit: its leakage was not measured.",
+    "running": "This run has not ended, so no model is released yet.",
     "leaking": "The model gives away who was in its training data, and is not released.",
     "inconclusive": "The audit could not show that leakage is low, so the model is not released.",
 }
 
 
+METRIC_NAMES = {"accuracy": "accuracy", "auc": "AUC", "f1": "F1", "rmse": "RMSE", "mae": "MAE"}
+
+
+def quality(metrics: dict[str, float] | None, most: int | None = None) -> str:
+    shown = list((metrics or {}).items())[:most]
+    return ", ".join(f"{METRIC_NAMES[name]} {_metric(name, value)}" for name, value in shown)
+
+
+def _metric(name: str, value: float) -> str:
+    return f"{value:.1%}" if name == "accuracy" else f"{value:#.3g}"
+
+
 def verdict_lines(summary: Summary) -> list[str]:
     lines = [_HEADLINES[summary.verdict]]
+    if summary.verdict == "running":
+        return [*lines, f"It has done {summary.rounds} rounds and {len(summary.audits)} audits."]
     if summary.audits:
         last = summary.audits[-1]
         lines.append(reason_line(last))
@@ -42,7 +59,13 @@ def verdict_lines(summary: Summary) -> list[str]:
 
 
 def reason_line(audit: AuditReport) -> str:
-    return f"{audit.reason[0].upper()}{audit.reason[1:]}. {_limits(audit)}."
+    reason = f"{audit.reason[0].upper()}{audit.reason[1:]}. {_limits(audit)}."
+    if audit.tail is None:
+        return reason
+    return (
+        f"An attacker who wrongly accuses 1 outsider in 100 finds {audit.tail.value:.1%} of the "
+        f"members. {reason}"
+    )
 
 
 def audit_line(audit: CycleAudit) -> str:
@@ -64,11 +87,22 @@ def _limits(audit: AuditReport) -> str:
 
 
 def audit_table(summary: Summary) -> Table:
-    heads = ["Audit", "Accuracy", "Prior", "Leakage", "Bounds", "Chance", "AUC", "TPR", "Verdict"]
+    metric = next(iter(summary.audits[0].metrics or {}))
+    heads = [
+        "Audit",
+        f"Test {METRIC_NAMES[metric]}",
+        "Prior",
+        "Leakage",
+        "Bounds",
+        "Chance",
+        "AUC",
+        "TPR",
+        "Verdict",
+    ]
     return heads, [
         [
             str(audit.cycle + 1),
-            f"{audit.accuracy:.1%}",
+            _metric(metric, (audit.metrics or {}).get(metric, math.nan)),
             _number(audit.prior, ".2f"),
             _number(audit.leakage),
             "-" if audit.lower is None else f"{audit.lower:.3f}-{audit.upper:.3f}",

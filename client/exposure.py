@@ -73,7 +73,6 @@ class Exposure:
 
 
 def places_of(data: Dataset, user: str | None) -> list[list[object]]:
-    columns = {"line" if data.columns else "sample": data.rows} | (
-        {user: data.column(user)} if user else {}
-    )
-    return [[*columns], *map(list, zip(*(c.tolist() for c in columns.values()), strict=True))]
+    head, places = data.places()
+    columns = [[head, *places], *([[user, *data.column(user).texts()]] if user else [])]
+    return [list(row) for row in zip(*columns, strict=True)]

@@ -14,8 +14,9 @@ from fedsieve.common.errors import InputError, printable
 from fedsieve.common.files import Arrays, under
 from fedsieve.common.learner import Learner
 from fedsieve.common.messages import Offer, Revision, Standing
+from fedsieve.common.models import MODELS
 from fedsieve.common.settings import ClientSettings
-from fedsieve.common.task import build_model
+from fedsieve.common.task import build_model, find_loss
 from fedsieve.common.weights import FlatModel
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,15 @@ class Participant:
         folder: Path,
         prepare: Prepare | None,
     ) -> None:
-        if offer.model != settings.model:
+        if offer.loss != settings.loss:
+            raise Mismatch(
+                f"the loss differs: the server uses {printable(offer.loss)!r}, "
+                f"the client {settings.loss!r}"
+            )
+        # A built-in model is the client's own code, so the server may choose among them.
+        if offer.model != settings.model and (
+            settings.model != "auto" or offer.model not in MODELS
+        ):
             raise Mismatch(
                 f"the model differs: the server trains {printable(offer.model)!r}, "
                 f"the client {settings.model!r}"
@@ -54,10 +63,12 @@ class Participant:
         self.ledger = Ledger(folder / "ledger.safetensors", own)
         self._places = places_of(data, offer.data_schema.user)
         self._budget = settings.budget
-        model = build_model(settings.model, offer.data_schema)
+        model = build_model(offer.model, offer.data_schema, device=settings.device)
         _compare_tensors(offer.tensors, FlatModel(model).describe())
         self._prepare = prepare
-        self.learner = Learner(model, self._training_set(), name=name)
+        self.learner = Learner(
+            model, self._training_set(), name=name, loss=find_loss(settings.loss)
+        )
 
     def revise(self, revision: Revision, arrays: Arrays) -> None:
         """Revisions apply in order and once each; any other is ignored."""
@@ -73,8 +84,8 @@ class Participant:
         )
         self.ledger.record(Samples(**under("admit", arrays)), withdraw)
         exposure.write_table(self.folder / TABLE, self.ledger, self._places)
-        learner = self.learner
-        self.learner = Learner(learner.flat.model, self._training_set(), name=learner.name)
+        old = self.learner
+        self.learner = Learner(old.flat.model, self._training_set(), name=old.name, loss=old.loss)
         if revision.number:
             standing = self.ledger.standing()
             log.info("Withdrew %d of %d own samples", standing.withdrawn[-1], standing.samples)

@@ -18,7 +18,7 @@ def reply_with_gradient(learner: Learner, message: Message, context: Context) ->
         if latest and (work.cycle, 0) <= latest < (work.cycle, work.round):
             previous = as_tensor(arrays_of(context.state)["gradient"])
         learner.flat.load(arrays_of(message.content, learner.flat.layout))
-        gradient = learner.gradient(work, previous).numpy()
+        gradient = learner.gradient(work, previous).numpy(force=True)
         remember(
             context, (work.cycle, work.round), {"gradient": gradient} | learner.flat.export(BUFFERS)
         )

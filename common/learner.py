@@ -10,7 +10,7 @@ from fedsieve.common.messages import RunId
 from fedsieve.common.privacy import clipped_sum, noise_like, poisson_batch
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import PrivateRecipe
-from fedsieve.common.task import Loss, cross_entropy, seeded
+from fedsieve.common.task import Loss, batch_of, device_of, seeded, usual_loss
 from fedsieve.common.weights import FlatModel, flatten
 
 
@@ -27,11 +27,12 @@ class Work(PrivateRecipe):
 
 class Learner:
     def __init__(
-        self, model: nn.Module, samples: Samples, *, name: str, loss: Loss = cross_entropy
+        self, model: nn.Module, samples: Samples, *, name: str, loss: Loss = usual_loss
     ) -> None:
         if not len(samples):
             raise ValueError(f"{name} has no samples")
         self.flat = FlatModel(model)
+        self.device = device_of(model)
         self.samples = samples
         self.name = name
         self.loss = loss
@@ -56,7 +57,7 @@ class Learner:
                         parameter.detach().sub_(gradient, alpha=work.learning_rate)
         assert total is not None
         total.mul_(1 - work.momentum)
-        return total if previous is None else total.add_(previous, alpha=work.momentum)
+        return total if previous is None else total.add_(previous.to(total), alpha=work.momentum)
 
     def _plain(self, work: Work, step: int) -> list[Tensor]:
         loss = self._losses(self._batch(work, step)).mean()
@@ -73,7 +74,7 @@ class Learner:
         return [noise_like(total).mul_(spread).add_(total).div_(size) for total in sums]
 
     def _losses(self, rows: NDArray[np.int64]) -> Tensor:
-        x, y = torch.from_numpy(self.samples.x[rows]), torch.from_numpy(self.samples.y[rows])
+        x, y = (batch_of(array, rows, self.device) for array in (self.samples.x, self.samples.y))
         return self.loss(self.flat.model(x), y)
 
     def _batch(self, work: Work, step: int) -> NDArray[np.int64]:

@@ -46,6 +46,7 @@ class Offer(Versioned):
 
     run: RunId
     model: str
+    loss: str = "auto"
     tensors: dict[str, str]
     data_schema: Schema
 

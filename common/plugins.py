@@ -2,11 +2,11 @@
 
 import pkgutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from fedsieve.common.errors import InputError
 
@@ -26,6 +26,13 @@ def resolve(name: str, built_in: Mapping[str, T], kind: str) -> T:
         return cast(T, pkgutil.resolve_name(name))
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"cannot load the {kind} {name!r}: {error}") from error
+
+
+def name_of(thing: Callable[..., Any]) -> str:
+    """The name by which `resolve` finds it."""
+    if "<" in (name := getattr(thing, "__qualname__", "<")):
+        raise InputError(f"{thing} has no name to be found by: define it at a module's top level")
+    return f"{thing.__module__}:{name}"
 
 
 def _prefer_current_folder(module: list[str]) -> None:

@@ -101,6 +101,13 @@ SCORES = {
 }
 
 
+def share_below(values: Floats, others: Floats) -> Floats:
+    """For each value, the share of the others that are lower. A tie counts half."""
+    ordered = np.sort(others)
+    below = np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")
+    return below / (2 * len(others))
+
+
 def unseen(seen: Mask) -> Mask:
     """For each sample, the references that did not see it, or all if every one did."""
     return np.asarray(~seen | seen.all(axis=0))

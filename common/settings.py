@@ -23,6 +23,7 @@ from pydantic import (
 from fedsieve.common.errors import InputError
 
 MAX_CLIENTS = 1000
+DEVICES = r"^(auto|cpu|cuda(:\d+)?)$"
 
 
 def _existing(path: Path) -> Path:
@@ -40,6 +41,7 @@ def _partition(name: str) -> str:
 Partition = Annotated[str, AfterValidator(_partition)]
 Input = Annotated[Path, AfterValidator(_existing)]
 Share = Annotated[float, Field(gt=0, lt=1)]
+ColumnKind = Literal["number", "category", "date", "text", "id"]
 Statistic = Literal["mean", "median", "max", "min"]
 
 
@@ -143,6 +145,8 @@ class Method(Section):
     """How one model is trained."""
 
     model: str
+    loss: str
+    device: str
     rounds: int
     seed: int
     recipe: PrivateRecipe
@@ -162,16 +166,34 @@ class NetworkSettings(Section):
 class PartySettings(Section):
     """What each party chooses for itself."""
 
-    model: str = "mlp"
+    model: str = "auto"
+    loss: str = "auto"
+    reader: str | None = None
     label: str | None = None
     ignore: list[str] = []
+    day_first: bool | None = None
+
+
+class DeviceSettings(Section):
+    device: str = Field("cpu", pattern=DEVICES)
+
+
+class SchemaSettings(PartySettings):
+    """What the server says of the data, beyond what its own shows."""
+
+    task: Literal["auto", "classification", "regression"] = "auto"
+    classes: list[str | int] = []
+    columns: dict[str, ColumnKind] = {}
+    user: str | None = None
+    image_size: int | None = Field(None, ge=5, le=1024)
+    standardise: bool = True
 
 
 class BudgetSettings(Section):
     budget: float = Field(0.2, ge=0, le=0.5)
 
 
-class ClientSettings(PartySettings, BudgetSettings):
+class ClientSettings(PartySettings, DeviceSettings, BudgetSettings):
     data: Input
     state: Path
 
@@ -180,13 +202,11 @@ class ClientProcessSettings(ClientSettings):
     attack: str | None = None
 
 
-class AuditedSettings(PartySettings):
+class AuditedSettings(SchemaSettings, DeviceSettings):
     """What an audit needs: the server's data, and how the model is trained."""
 
     shadow: Input | None = None
     test: Input | None = None
-    classes: list[str | int] = []
-    user: str | None = None
     rounds: PositiveInt = 1000
     seed: NonNegativeInt = 0
     training: Recipe = Recipe()
@@ -199,6 +219,8 @@ class AuditedSettings(PartySettings):
         private = {"noise_multiplier", "max_grad_norm"} if remedy == "dp-sgd" else set()
         return Method(
             model=self.model,
+            loss=self.loss,
+            device=self.device,
             rounds=self.rounds,
             seed=self.seed,
             recipe=PrivateRecipe(**dict(self.training), **self.remedy.model_dump(include=private)),
@@ -247,10 +269,23 @@ class ServerSettings(AuditedSettings):
 class RunSettings(ServerSettings, BudgetSettings):
     """A whole federation on one machine."""
 
-    data: Input
+    data: Annotated[list[Input], Field(min_length=2)] | Input
+    """One path to share out, or one for each client."""
     partition: Partition = "iid"
     attack: str | None = None
     attackers: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _counts_the_paths(cls, values: Any) -> Any:
+        paths = values.get("data")
+        if not isinstance(paths, list | tuple) or not paths:
+            return values
+        if len(paths) == 1:
+            return values | {"data": paths[0]}
+        if values.get("clients", len(paths)) != len(paths) or "partition" in values:
+            raise ValueError("with a data path for each client, omit clients and partition")
+        return values | {"clients": len(paths)}
 
     @model_validator(mode="after")
     def _has_room_for_attackers(self) -> Self:
@@ -261,7 +296,7 @@ class RunSettings(ServerSettings, BudgetSettings):
         return self
 
 
-class LabSettings(PartySettings):
+class LabSettings(SchemaSettings):
     """A sweep: every rule meets every attack, on every partition, with every seed."""
 
     data: Input
@@ -311,8 +346,8 @@ def load_settings(
     for name, value in flags.items():
         section, _, key = name.replace("-", "_").rpartition(".")
         table = values.setdefault(section, {}) if section else values
-        if value is not None and isinstance(table, dict):
-            table[key] = value
+        if value not in (None, [], ()) and isinstance(table, dict):
+            table.update(merged(table, {key: value}))
     try:
         return kind.model_validate(merged(defaults or {}, values))
     except ValidationError as error:
@@ -333,7 +368,9 @@ def _normalised(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     result = {}
     for key, value in table.items():
         if isinstance(value, dict):
-            value = _normalised(value, folder)
+            value = value if key == "columns" else _normalised(value, folder)
+        elif key == "data" and isinstance(value, list):
+            value = [folder / Path(str(path)).expanduser() for path in value]
         elif isinstance(value, list):
             value = [_normalised(v, folder) if isinstance(v, dict) else v for v in value]
         elif key in _PATHS and isinstance(value, str):
@@ -343,9 +380,12 @@ def _normalised(table: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _list_problems(error: ValidationError) -> str:
-    lines = []
-    for problem in error.errors():
-        place = ".".join(map(str, problem["loc"]))
+    lines, problems = [], error.errors()
+    for problem in problems:
+        # A union's branches are named with brackets, and each reports the problem its own way.
+        place = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
+        if place == "data" and problem["type"] in ("list_type", "path_type") and len(problems) > 1:
+            continue
         cause = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             cause = "no such setting"

@@ -47,7 +47,7 @@ class FlatModel:
 
     def export(self, groups: Iterable[str] | None = None) -> Arrays:
         return {
-            group: flatten(self._tensors(group), self._dtype_of(group)).numpy()
+            group: flatten(self._tensors(group), self._dtype_of(group)).numpy(force=True)
             for group in (self._names if groups is None else groups)
             if group in self._names
         }

@@ -159,19 +159,19 @@ def _nothing(view: View) -> Tensor:
 
 
 def _flip_labels(samples: Samples, schema: Schema) -> Samples:
-    return replace(samples, y=len(schema.classes) - 1 - samples.y)
+    return replace(samples, y=schema.outputs - 1 - samples.y)  # a number is mirrored in the mean
 
 
 def with_trigger(samples: Samples) -> Samples:
     """The backdoor: the last few features are set high, and the label is the first class."""
-    x = samples.x.copy()
+    x = np.array(samples.x)
     x.reshape(len(x), -1)[:, -_TRIGGER_FEATURES:] = _TRIGGER_VALUE
     return replace(samples, x=x, y=np.zeros_like(samples.y))
 
 
 def _plant_backdoor(samples: Samples, schema: Schema) -> Samples:
-    x, y, marked = samples.x.copy(), samples.y.copy(), with_trigger(samples[::2])
-    x[::2], y[::2] = marked.x, marked.y
+    x, y, marked = np.array(samples.x), samples.y.copy(), with_trigger(samples[::2])
+    x[::2], y[::2] = np.asarray(marked.x), marked.y
     return replace(samples, x=x, y=y)
 
 

@@ -1,13 +1,19 @@
 """Shares one dataset out among a server and its clients."""
 
 import logging
+import operator
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedsieve.common.data import Dataset, Schema, read_labelled
+from fedsieve.common.data.media import decoded, usual_shape
+from fedsieve.common.data.samples import Samples, Units
 from fedsieve.common.errors import InputError
+from fedsieve.common.presets import settled
 from fedsieve.common.scores import Mask
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import RunSettings
@@ -38,43 +44,73 @@ class Parties:
     def choices_of(self, client: str) -> dict[str, Any]:
         """The settings that a client chooses for itself."""
         attack = {"attack": self.settings.attack} if client in self.attackers else {}
-        return {"model": self.settings.model, "budget": self.settings.budget} | attack
+        return self.settings.model_dump(include={"model", "loss", "device", "budget"}) | attack
 
 
 def share_out(settings: RunSettings) -> Parties:
     """Set aside whichever of shadow and test data was not given. A unit stays together."""
-    data = read_labelled(settings.data, settings)
-    shadow = read_labelled(settings.shadow, settings) if settings.shadow else None
-    test = read_labelled(settings.test, settings) if settings.test else None
-    labels = [part.require_labels() for part in (data, shadow, test) if part]
-    classes = settings.classes or np.unique(np.concatenate(labels)).tolist()
+    paths = settings.data if isinstance(settings.data, list) else [settings.data]
+    files = [read_labelled(path, settings) for path in paths]
+    shadow, test = (
+        read_labelled(p, settings) if p else None for p in (settings.shadow, settings.test)
+    )
+    if files[0].media:  # once, since decoding is slow
+        shape = usual_shape(shadow or files[0], settings.image_size)
+        files = [decoded(part, shape) for part in files]
+        shadow, test = (part and decoded(part, shape) for part in (shadow, test))
+    data = reduce(operator.add, files)
+    labels = np.unique(np.concatenate([p.require_labels() for p in (data, shadow, test) if p]))
     # Only for telling copies: the run's own schema must hold nothing of the clients' data.
-    provisional = Schema.fit(data, classes, settings.user)
-    samples = provisional.encode(data)
-    ids, distinct = samples.keys, samples.units
-    place = generator(settings.seed, "split").permutation(len(distinct))[distinct.index]
-
-    tests = 0 if test else min(int(_TEST_SHARE * len(distinct)), _MAX_TEST)
-    aside = tests + (0 if shadow else min(int(_SHADOW_SHARE * len(distinct)), _MAX_SHADOW))
-    if len(distinct) - aside < settings.clients or (aside and len(distinct) < 20):
-        units = "users" if settings.user else "samples"
-        raise InputError(
-            f"{data.source} has {len(distinct)} different {units}: too few for "
-            f"{settings.clients} clients and the server"
-        )
+    provisional = Schema.fit(files[0], labels, settings)
+    samples = reduce(operator.add, map(provisional.encode, files))
+    for_test, for_shadow, place = _set_aside(settings, samples, provisional, not test, not shadow)
+    own = ~for_test & ~for_shadow
     if shadow:
-        held = np.isin(provisional.encode(shadow).keys, ids[place >= aside])
+        held = np.isin(provisional.encode(shadow).keys, samples.keys[own])
         settings, shadow = _resolve_overlap(settings, shadow, held)
-    shadow = shadow or data[(tests <= place) & (place < aside)]
-    test = test or data[place < tests]
-    holdings = Holdings.of(settings, shadow, test, classes)
-    holdings.schema.encode(data)  # so that a misfit is reported before any client starts
-    own = np.flatnonzero(place >= aside)
-    rng = generator(settings.seed, "partition")
-    owner = deal(data[own], place[own], settings.partition, settings.clients, rng)
-    clients = {f"client-{i + 1}": data[own[owner == i]] for i in range(settings.clients)}
+    shadow, test = shadow or data[for_shadow], test or data[for_test]
+    holdings = Holdings.of(settings, shadow, test, labels)
+    for part in files if holdings.schema.columns else ():
+        holdings.schema.features(part)  # so that a misfit is reported before any client starts
+
+    owner = np.repeat(range(len(files)), list(map(len, files)))[own]
+    if len(files) == 1:
+        rng = generator(settings.seed, "partition")
+        owner = deal(data[own], place[own], settings.partition, settings.clients, rng)
+    clients = {f"client-{i + 1}": data[own][owner == i] for i in range(settings.clients)}
+    for (name, part), path in zip(clients.items(), paths if len(paths) > 1 else (), strict=False):
+        if not part:
+            raise InputError(
+                f"{path} has too few samples: none is left once the server has its part"
+            )
+        log.info("%s holds %s", name, path)
     fingerprints = {"data": fingerprint(samples.ids.tobytes())} | holdings.fingerprints()
-    return Parties(settings, shadow, test, clients, holdings, fingerprints)
+    return Parties(
+        settled(settings, holdings.schema), shadow, test, clients, holdings, fingerprints
+    )
+
+
+def _set_aside(
+    settings: RunSettings, samples: Samples, schema: Schema, test: bool, shadow: bool
+) -> tuple[Mask, Mask, NDArray[np.int64]]:
+    """Which samples are for the test and the shadow set, and a random number for each unit."""
+    units = samples.units
+    place = generator(settings.seed, "split").permutation(len(units))[units.index]
+    tests = test * min(int(_TEST_SHARE * len(units)), _MAX_TEST)
+    for_test = place < tests
+    if test and schema.user in [column.name for column in schema.columns]:
+        # A recommender is for users whom it knows, so it is tested on some records of each.
+        records = Units.of(samples.ids)
+        count = min(int(_TEST_SHARE * len(records)), _MAX_TEST)
+        for_test = generator(settings.seed, "test").permutation(len(records))[records.index] < count
+        tests = 0
+    aside = tests + shadow * min(int(_SHADOW_SHARE * len(units)), _MAX_SHADOW)
+    if len(units) - aside < settings.clients or ((test or shadow) and len(units) < 20):
+        raise InputError(
+            f"the data has {len(units)} different {'users' if schema.user else 'samples'}: too few "
+            f"for {settings.clients} clients and the server"
+        )
+    return for_test, (place < aside) & ~for_test, place
 
 
 def _resolve_overlap(

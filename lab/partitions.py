@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsieve.common.data import Dataset
-from fedsieve.common.data.dataset import canonical, canonical_all
+from fedsieve.common.data.dataset import canonical
 from fedsieve.common.errors import InputError
 
 Numbers = NDArray[np.int64]
@@ -42,7 +42,8 @@ def deal(
 def _by_column(data: Dataset, name: str, clients: int, rng: np.random.Generator) -> Numbers:
     if name not in data.columns:
         raise InputError(f"{data.source} has no feature column {name!r} to partition by")
-    cells = canonical_all(data.x[:, data.columns.index(name)])
+    column = data.column(name)
+    cells = column.spread(list(map(canonical, column.values)))
     values, inverse = np.unique(cells, return_inverse=True)
     return np.asarray((rng.permutation(len(values)) % clients)[inverse])
 

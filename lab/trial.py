@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from fedsieve.client import reply_with_gradient
 from fedsieve.common.data import Dataset, Samples, Schema, read_labelled
 from fedsieve.common.data.dataset import canonical
-from fedsieve.common.errors import RunError
+from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.learner import Learner
+from fedsieve.common.presets import settled
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import LabSettings, RuleSettings
-from fedsieve.common.task import build_model, outputs_of, seeded
+from fedsieve.common.task import build_model, find_loss, outputs_of, seeded
 from fedsieve.lab.attacks import Attack, View, find_attack, with_trigger
 from fedsieve.lab.hostile import forge_reply, gradient_of
 from fedsieve.lab.partitions import deal
@@ -66,8 +67,14 @@ class Bench:
     def read(cls, settings: LabSettings) -> Self:
         data, test = (read_labelled(path, settings) for path in (settings.data, settings.test))
         labels = np.unique(np.concatenate([data.require_labels(), test.require_labels()]))
-        schema = Schema.fit(data, labels)
-        return cls(settings, data, schema, schema.encode(data), schema.encode(test))
+        schema = Schema.fit(data, labels, settings)
+        if not schema.classes:
+            raise InputError(
+                f"the lab compares classifiers, but the labels of {data.source} are amounts"
+            )
+        return cls(
+            settled(settings, schema), data, schema, schema.encode(data), schema.encode(test)
+        )
 
     @property
     def rules(self) -> dict[str, RuleSettings]:
@@ -106,6 +113,7 @@ class Bench:
             schedule=schedule,
             recipe=settings.training,
             anchor=anchor[: rule.anchor_size],
+            loss=find_loss(settings.loss),
             min_clients=1,
         )
         excluded = self._train(strategy, held, attack, attackers, trial.seed)
@@ -133,7 +141,8 @@ class Bench:
         model = build_model(self.settings.model, self.schema)  # the clients take turns with it
         apps = {name: ClientApp() for name in held}
         for name, app in apps.items():
-            app.train()(partial(reply_with_gradient, Learner(model, held[name], name=name)))
+            learner = Learner(model, held[name], name=name, loss=find_loss(self.settings.loss))
+            app.train()(partial(reply_with_gradient, learner))
         grid, config = MemoryGrid(apps), ConfigRecord({"seed": seed})
         arrays, names = ArrayRecord(strategy.flat.model.state_dict()), grid.names()
         excluded, rounds = dict.fromkeys(held, 0.0), self.settings.rounds

@@ -48,7 +48,12 @@ class Anchor:
         if self._by_class is None or self._by_class[0] != work:
             flat, weights = self._whole.flat, self._weights()
             raw = work.model_copy(update={"momentum": 0.0})
-            rows = torch.zeros(len(self._classes), len(weights["trainable"]), dtype=flat.dtype)
+            rows = torch.zeros(
+                len(self._classes),
+                len(weights["trainable"]),
+                dtype=flat.dtype,
+                device=self._whole.device,
+            )
             flat.load(weights)
             for row, learner in zip(rows, self._classes, strict=True):
                 if learner:

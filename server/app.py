@@ -7,6 +7,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedsieve.common.errors import InputError
+from fedsieve.common.presets import settled
 from fedsieve.common.settings import ServerSettings, load_settings
 from fedsieve.server.federation import Federation
 from fedsieve.server.holdings import Holdings
@@ -36,8 +37,9 @@ def server_app(federation: Federation | None = None) -> ServerApp:
         settings = load_settings(ServerSettings, Path(str(config)) if config else None, values)
         settings = settings_for(Path(str(out)), settings)
         holdings = Holdings.read(settings)
+        settings = settled(settings, holdings.schema)
         with RunStore(Path(str(out)), settings, holdings.fingerprints(), resume=resume) as store:
             summary = Federation(settings, holdings, store).conduct(grid)
-        log.info("Verdict: %s. Test accuracy: %.3f. See %s", summary.verdict, summary.accuracy, out)
+        log.info("Verdict: %s. On test data: %s. See %s", summary.verdict, summary.metrics, out)
 
     return app

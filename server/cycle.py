@@ -7,11 +7,11 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from torch import nn
 
-from fedsieve.common.errors import RunError
 from fedsieve.common.messages import CHECKPOINT, Checkpoint, pack
+from fedsieve.common.metrics import metrics_of
 from fedsieve.common.plugins import resolve
 from fedsieve.common.settings import ServerSettings
-from fedsieve.common.task import build_model, outputs_of
+from fedsieve.common.task import build_model, check_fit, find_loss
 from fedsieve.server.grids.base import is_absence
 from fedsieve.server.holdings import Holdings
 from fedsieve.server.optimizer import build_optimizer
@@ -31,7 +31,11 @@ class Cycle:
     """A new one has a new model, optimizer and anchor momentum: going on would not forget."""
 
     def __init__(self, settings: ServerSettings, holdings: Holdings, run: str, number: int) -> None:
-        self.model = build_model(settings.model, holdings.schema, settings.seed)
+        self.model = build_model(
+            settings.model, holdings.schema, settings.seed, device=settings.device
+        )
+        loss = find_loss(settings.loss)
+        check_fit(self.model, holdings.test, loss)
         method = settings.method(number)
         optimizer, schedule = build_optimizer(
             self.model, method.optimizer, method.rounds, method.temperature, (method.seed, number)
@@ -45,11 +49,12 @@ class Cycle:
             schedule=schedule,
             recipe=method.recipe,
             anchor=holdings.anchor,
+            loss=loss,
             min_clients=settings.quorum,
             clients_per_round=settings.clients_per_round,
         )
         self._settings = settings
-        self._test = holdings.test
+        self._holdings = holdings
         self._run = run
         self._config = ConfigRecord(
             {"seed": settings.seed, "cycle": number, "run": run, "ttl": settings.network.deadline}
@@ -81,18 +86,16 @@ class Cycle:
         assert strategy.report
         rounds = self._settings.rounds
         evaluate = (rounds - number) % max(1, rounds // _EVALUATIONS) == 0
-        return RoundLine(**dict(strategy.report), accuracy=self.accuracy() if evaluate else None)
+        metrics = self.metrics() if evaluate else None
+        return RoundLine(**dict(strategy.report), metrics=metrics)
 
     def announce_checkpoint(self, roster: Roster) -> None:
         """Have the clients store the momentum that goes with this state."""
         content, ttl = pack(Checkpoint(run=self._run)), self._settings.network.deadline
         roster.send_and_receive([Message(content, n, CHECKPOINT, ttl=ttl) for n in roster.names()])
 
-    def accuracy(self) -> float:
-        outputs = outputs_of(self.model, self._test.x)
-        if not outputs.isfinite().all():
-            raise RunError("training diverged: lower the learning rate")
-        return float((outputs.argmax(dim=1).numpy() == self._test.y).mean())
+    def metrics(self) -> dict[str, float]:
+        return metrics_of(self.model, self._holdings.test, self._holdings.schema)
 
     def draws(self) -> list[nn.Module]:
         """θ₀: the late checkpoints that were asked for, and the final weights."""

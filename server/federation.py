@@ -25,9 +25,9 @@ from fedsieve.server.holdings import Holdings
 from fedsieve.server.model_file import encode_model
 from fedsieve.server.optimizer import join_state, split_state
 from fedsieve.server.records import (
-    ClientSummary,
     CycleAudit,
     ModelNote,
+    Outcome,
     Progress,
     RoundLine,
     Summary,
@@ -96,6 +96,7 @@ class Federation:
         offer = Offer(
             run=self._run,
             model=settings.model,
+            loss=settings.loss,
             tensors=FlatModel(self._cycle.model).describe(),
             data_schema=self._holdings.schema,
         )
@@ -163,9 +164,7 @@ class Federation:
         findings.write_targets(self._store.folder)
         progress.estimate = findings.estimate
         progress.audits.append(
-            CycleAudit(
-                **dict(findings.report), cycle=progress.cycle, accuracy=self._cycle.accuracy()
-            )
+            CycleAudit(**dict(findings.report), cycle=progress.cycle, metrics=self._cycle.metrics())
         )
         self.on_event(progress.audits[-1])
         return findings
@@ -224,28 +223,18 @@ class Federation:
     def _finish(self) -> Summary:
         settings, progress = self._settings, self._progress
         epsilons, privacy = privacy_spent(settings, progress)
+        verdict: Outcome = progress.audits[-1].verdict if progress.audits else "skipped"
         summary = Summary(
-            verdict=progress.audits[-1].verdict if progress.audits else "skipped",
-            accuracy=self._cycle.accuracy(),
+            verdict=verdict,
+            metrics=self._cycle.metrics(),
             audits=progress.audits,
-            clients={
-                name: ClientSummary(
-                    **dict(progress.tallies.get(name, Tally())),
-                    samples=standing.samples,
-                    withdrawn=sum(standing.withdrawn),
-                    found=standing.found,
-                    epsilon=epsilons.get(name),
-                )
-                for name, standing in sorted(progress.standings.items())
-            },
+            clients=progress.client_summaries(epsilons),
             rounds=(progress.cycle + 1) * settings.rounds,
             unchanged_rounds=progress.unchanged_rounds,
             privacy=privacy,
             settings=self._store.manifest.settings,
         )
-        note = ModelNote(
-            model=settings.model, data_schema=self._holdings.schema, verdict=summary.verdict
-        )
+        note = ModelNote(model=settings.model, data_schema=self._holdings.schema, verdict=verdict)
         self._store.finish(summary, encode_model(note, self._cycle.model))
         return summary
 

@@ -56,9 +56,7 @@ class Holdings:
                 "They go together when it is 'given'."
             )
         labels = np.concatenate([shadow.require_labels(), test.require_labels()])
-        schema = Schema.fit(
-            shadow, settings.classes or [*np.unique(labels), *classes], settings.user
-        )
+        schema = Schema.fit(shadow, [*np.unique(labels), *classes], settings)
         samples, tests = schema.encode(shadow), schema.encode(test)
 
         kept = samples.first_copies()

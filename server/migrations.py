@@ -7,7 +7,9 @@ from fedsieve.server.records import Progress
 
 # The defaults under which a run of format 1 began. It had no limit on the tail.
 _FORMAT_1 = {
-    "audit": {"threshold": 0.05, "tail": 1, "sealed": 0.75, "score": "ratio", "withdraw": 0.05}
+    "model": "mlp",
+    "task": "classification",
+    "audit": {"threshold": 0.05, "tail": 1, "sealed": 0.75, "score": "ratio", "withdraw": 0.05},
 }
 
 

@@ -67,20 +67,24 @@ def take_step(optimizer: Optimizer, flat: FlatModel, gradient: Tensor) -> None:
 
     def set_gradients() -> float:  # as a closure, because LBFGS accepts nothing else
         for parameter, part in zip(flat.trainable, parts, strict=True):
-            part = part.to(parameter.dtype)
+            part = part.to(parameter)
             # An unused parameter has no gradient, so weight decay must leave it alone.
-            parameter.grad = (part.to_sparse() if sparse else part) if part.numpy().any() else None
+            parameter.grad = (part.to_sparse() if sparse else part) if _is_used(part) else None
         return 0.0
 
     optimizer.step(set_gradients)
     optimizer.zero_grad()
 
 
+def _is_used(gradient: Tensor) -> bool:
+    return bool(gradient.numpy().any() if gradient.is_cpu else gradient.any())  # NumPy's is quicker
+
+
 def split_state(state: Any, arrays: Arrays) -> Any:
     """Turn a `state_dict` into JSON values, moving its tensors to `arrays`: no pickle is needed."""
     if isinstance(state, Tensor):
         name = str(len(arrays))
-        arrays[name] = state.detach().numpy()
+        arrays[name] = state.numpy(force=True)
         return {"tensor": name}
     if isinstance(state, dict):
         return {"items": [[key, split_state(value, arrays)] for key, value in state.items()]}

@@ -1,8 +1,8 @@
 """What a run stores about itself. docs/files.md describes the formats."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from fedsieve.common.data import Schema
 from fedsieve.common.files import FORMAT
@@ -11,6 +11,8 @@ from fedsieve.server.audit import AuditReport
 from fedsieve.server.audit.prior import Estimate
 from fedsieve.server.audit.verdict import Verdict
 from fedsieve.server.strategy import RoundReport
+
+Outcome = Verdict | Literal["skipped"]
 
 
 class Manifest(BaseModel):
@@ -22,11 +24,27 @@ class Manifest(BaseModel):
     data: dict[str, str]
 
 
-class RoundLine(RoundReport):
+class Measured(BaseModel):
+    """A model's quality on the test data."""
+
+    metrics: dict[str, float] | None = None
+    """The first is the one to go by."""
+    accuracy: float | None = None
+    """For a classifier. Format 1 had no other metric."""
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.metrics:
+            self.accuracy = self.metrics.get("accuracy")
+        elif self.accuracy is not None:
+            self.metrics = {"accuracy": self.accuracy}
+        return self
+
+
+class RoundLine(Measured, RoundReport):
     """A line of rounds.jsonl."""
 
     format: int = FORMAT
-    accuracy: float | None = None
 
 
 class Tally(BaseModel):
@@ -60,9 +78,8 @@ class ClientSummary(Tally):
     epsilon: float | None = None
 
 
-class CycleAudit(AuditReport):
+class CycleAudit(Measured, AuditReport):
     cycle: int
-    accuracy: float
     shadow_withdrawn: int = 0
     shadow_admitted: int = 0
     """The server's own changes after this audit."""
@@ -93,21 +110,33 @@ class Progress(BaseModel):
     training: Any = None
     """The strategy's state and the draws so far, as `split_state` gives them."""
 
+    def client_summaries(self, epsilons: dict[str, float]) -> dict[str, ClientSummary]:
+        return {
+            name: ClientSummary(
+                **dict(self.tallies.get(name, Tally())),
+                samples=standing.samples,
+                withdrawn=sum(standing.withdrawn),
+                found=standing.found,
+                epsilon=epsilons.get(name),
+            )
+            for name, standing in sorted(self.standings.items())
+        }
+
 
 class ModelNote(BaseModel):
     """What a model file says of itself."""
 
     model: str
     data_schema: Schema
-    verdict: Verdict | Literal["skipped"]
+    verdict: Outcome
 
 
-class Summary(BaseModel):
+class Summary(Measured):
     """summary.json"""
 
     format: int = FORMAT
-    verdict: Verdict | Literal["skipped"]
-    accuracy: float
+    verdict: Outcome | Literal["running"]
+    """It is stored only once the run has ended, and so never as running."""
     audits: list[CycleAudit]
     clients: dict[str, ClientSummary]
     rounds: int

@@ -3,7 +3,7 @@
 from fedsieve.common.learner import Learner, Work
 from fedsieve.common.privacy import epsilon
 from fedsieve.common.settings import ServerSettings
-from fedsieve.common.task import build_model
+from fedsieve.common.task import build_model, find_loss
 from fedsieve.server.holdings import Holdings
 from fedsieve.server.records import Progress
 
@@ -12,7 +12,9 @@ def check_remedy(settings: ServerSettings, holdings: Holdings) -> None:
     """Take one private step now, so that a model that Opacus refuses fails before training."""
     if settings.remedy.name == "dp-sgd":
         model = build_model(settings.model, holdings.schema)
-        Learner(model, holdings.test[:2], name="check").gradient(Work(noise_multiplier=1))
+        Learner(model, holdings.test[:2], name="check", loss=find_loss(settings.loss)).gradient(
+            Work(noise_multiplier=1)
+        )
 
 
 def privacy_spent(

@@ -1,5 +1,6 @@
 """Audits a saved model, whether it was trained here or not."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -9,12 +10,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from fedsieve.common.data import Dataset, Schema, read_labelled
+from fedsieve.common.data import Schema, read_labelled
 from fedsieve.common.data.dataset import MEMBER
 from fedsieve.common.errors import InputError
 from fedsieve.common.files import Arrays, read_stored
 from fedsieve.common.settings import ModelAuditSettings
-from fedsieve.common.task import build_model, check_fit, use_threads
+from fedsieve.common.task import build_model, check_fit, find_loss, use_threads
 from fedsieve.server.audit import Auditor, References, Shadow
 from fedsieve.server.audit.auditor import Findings
 from fedsieve.server.model_file import load_weights
@@ -53,7 +54,8 @@ class SavedModel:
         """The settings that it was trained with, as far as they are known."""
         known = ModelAuditSettings.model_fields.keys() - {"audit", "model"}
         values = self.summary.settings if self.summary else {}
-        return {key: value for key, value in values.items() if key in known}
+        # Whatever names code to import must come from the user, never from a file.
+        return _without_code({key: value for key, value in values.items() if key in known})
 
     def model_name(self, given: str | None) -> str:
         """A file must not choose code to run, so only a built-in model needs no naming."""
@@ -66,8 +68,17 @@ class SavedModel:
             f"{self.path} holds a model of your own. To import it, pass --model {wanted}"
         )
 
-    def build(self, name: str, schema: Schema) -> nn.Module:
-        return load_weights(build_model(name, schema), self.arrays, self.path)
+    def check_code(self, given: Mapping[str, str | None]) -> None:
+        """The run's own loss or reader must be named again, or results would silently be wrong."""
+        for key, name in given.items():
+            used = self.summary.settings.get(key) if self.summary else None
+            if used and ":" in used and ":" not in (name or ""):
+                raise InputError(
+                    f"this run had a {key} of its own. To import it, pass --{key} {used}"
+                )
+
+    def build(self, name: str, schema: Schema, device: str = "cpu") -> nn.Module:
+        return load_weights(build_model(name, schema, device=device), self.arrays, self.path)
 
 
 def audit_saved(
@@ -75,7 +86,10 @@ def audit_saved(
 ) -> tuple[Shadow, Findings]:
     """Nothing will be retrained, so every shadow sample is sealed and one audit is all there is."""
     data = read_labelled(settings.shadow, settings)
-    schema = saved.note.data_schema if saved.note else _schema_of(data, settings)
+    # A model from elsewhere takes the features as they are in the file.
+    as_they_are = settings.model_copy(update={"standardise": False})
+    labels = np.unique(data.require_labels())
+    schema = saved.note.data_schema if saved.note else Schema.fit(data, labels, as_they_are)
     samples = schema.encode(data)
     test, members, targets = (
         schema.encode(read_labelled(path, settings)) if path else None
@@ -98,9 +112,9 @@ def audit_saved(
     if len(shadow.sealed) < 4:
         raise InputError(f"{data.source} has under 4 different samples")
 
-    model, run = saved.build(settings.model, schema), saved.summary
+    model, run = saved.build(settings.model, schema, settings.device), saved.summary
     use_threads(model, torch.get_num_threads())
-    check_fit(model, shadow.samples)
+    check_fit(model, shadow.samples, find_loss(settings.loss))
     cycle = max(0, len(run.audits) - 1) if run else settings.remedy.after
     references = References(cache, settings.method(cycle), schema, clients=1, members=1)
     if run:
@@ -110,6 +124,7 @@ def audit_saved(
     return shadow, auditor.audit([model])
 
 
-def _schema_of(data: Dataset, settings: ModelAuditSettings) -> Schema:
-    classes = settings.classes or np.unique(data.require_labels()).tolist()
-    return Schema.fit(data, classes, settings.user).unscaled(data)
+def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
+    names_code = {key for key in ("loss", "reader") if ":" in (settings.get(key) or "")}
+    names_code |= {"optimizer"} if ":" in settings.get("optimizer", {}).get("name", "") else set()
+    return {key: value for key, value in settings.items() if key not in names_code}

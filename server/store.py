@@ -24,14 +24,16 @@ from fedsieve.common.files import (
 )
 from fedsieve.common.settings import S, ServerSettings
 from fedsieve.server.migrations import upgrade_checkpoint, upgrade_settings
-from fedsieve.server.records import Manifest, Progress, RoundLine, Summary
+from fedsieve.server.records import Manifest, Progress, RoundLine, Summary, count_round
 
 MANIFEST, ROUNDS, SUMMARY = "run.json", "rounds.jsonl", "summary.json"
+_CHECKPOINTS = "checkpoint.safetensors", "previous.safetensors"
 
 # Files may move between a run and its resumption: their content is compared instead.
 _FREE_TO_CHANGE: dict[str, Any] = {
     "network": True,
     "data": True,
+    "device": True,
     "shadow": True,
     "test": True,
     "audit": {"targets"},
@@ -46,8 +48,7 @@ class RunStore:
     ) -> None:
         self.folder = folder
         self.state = folder / "state"
-        self._checkpoint = self.state / "checkpoint.safetensors"
-        self._previous = self.state / "previous.safetensors"
+        self._checkpoint, self._previous = (self.state / name for name in _CHECKPOINTS)
         check_unused(folder, resume=resume)
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -166,10 +167,32 @@ def read_summary(folder: Path) -> Summary:
     return read_json(folder / SUMMARY, Summary)
 
 
+def summary_so_far(folder: Path) -> Summary:
+    """Of a run at any stage. One that has not ended is as its last checkpoint left it."""
+    if (folder / SUMMARY).exists() or not (folder / MANIFEST).exists():
+        return read_summary(folder)
+    stored = [path for name in _CHECKPOINTS if (path := folder / "state" / name).exists()]
+    progress = read_stored(stored[0], Progress)[0] if stored else Progress()
+    rounds, metrics, progress.tallies = 0, None, {}
+    for rounds, line in enumerate(read_rounds(folder), 1):  # noqa: B007
+        metrics = line.metrics or metrics
+        count_round(progress.tallies, line)
+    return Summary(
+        verdict="running",
+        metrics=metrics,
+        audits=progress.audits,
+        clients=progress.client_summaries({}),
+        rounds=rounds,
+        unchanged_rounds=progress.unchanged_rounds,
+        settings=read_json(folder / MANIFEST, Manifest).settings,
+    )
+
+
 def read_rounds(folder: Path) -> Iterator[RoundLine]:
+    """The whole lines: a running server may be writing the last."""
     try:
         with (folder / ROUNDS).open("rb") as log:
-            yield from map(RoundLine.model_validate_json, log)
+            yield from (RoundLine.model_validate_json(line) for line in log if line.endswith(b"\n"))
     except (OSError, ValidationError) as error:
         raise InputError(f"cannot read {folder / ROUNDS}: {error}") from error
 

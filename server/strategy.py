@@ -22,7 +22,7 @@ from fedsieve.common.learner import Work
 from fedsieve.common.messages import TRAIN, pack
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import Recipe, default_max_faulty
-from fedsieve.common.task import Loss, cross_entropy
+from fedsieve.common.task import Loss, device_of, usual_loss
 from fedsieve.common.weights import BUFFERS, FlatModel
 from fedsieve.server.anchor import Anchor
 from fedsieve.server.grids.base import node_names
@@ -67,7 +67,7 @@ class TrustedGradient(Strategy):
         schedule: LRScheduler | None = None,
         recipe: Recipe | None = None,
         anchor: Samples | None = None,
-        loss: Loss = cross_entropy,
+        loss: Loss = usual_loss,
         min_clients: int = 3,
         clients_per_round: int | None = None,
     ) -> None:
@@ -228,7 +228,7 @@ class TrustedGradient(Strategy):
     def _update(self, replies: dict[str, Arrays], report: RoundReport) -> None:
         names = list(replies)
         gradients = torch.from_numpy(np.stack([arrays["gradient"] for arrays in replies.values()]))
-        selection = self.select(names, gradients)
+        selection = self.select(names, gradients.to(device_of(self.flat.model)))
         if selection.history:
             self._client_history.update(zip(names, selection.history.clients.tolist(), strict=True))
             self._shared_history = selection.history.shared

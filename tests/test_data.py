@@ -71,7 +71,7 @@ def test_no_header_loses_no_row(tmp_path):
         (CLEAN.replace("label", "outcome"), "needs --label. Its columns are age, height"),
         (CLEAN.replace("height", "Age"), "two columns named 'age'"),
         ("a;label\n1,234;x\n5,678;y\n", "decimals or thousands"),
-        ("id,label\n" + "".join(f"u{i},{i % 2}\n" for i in range(50)), "setting `ignore`"),
+        ("id,label\n" + "".join(f"u{i},{i % 2}\n" for i in range(50)), "has no feature columns"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_cause(tmp_path, text, named):
@@ -108,7 +108,7 @@ def test_idx(tmp_path):
     assert data.x.tolist() == np.arange(12).reshape(2, 2, 3).tolist()
     assert data.labels.tolist() == ["7", "1"]
     images.write_bytes(gzip.compress(struct.pack(">4I", 0x803, 2**30, 2**10, 1)))
-    with pytest.raises(InputError, match="the limit is 16 GiB"):
+    with pytest.raises(InputError, match="the limit is 64 GiB"):
         read_dataset(images)
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from support import ROOT, InMemory, assert_each_round_once, fedsieve
 
-from fedsieve.cli.predict import predict
+from fedsieve.cli.predict import Predictor
 
 SETTINGS = {
     "model": "linear",
@@ -33,7 +33,7 @@ def test_an_unfinished_run_resumes_with_its_clients_ledgers(stored):
 
 def test_a_finished_run_reports_and_predicts(stored):
     assert fedsieve("report", stored / "finished").returncode == 0
-    predict(stored / "finished", stored / "data.npz", stored / "now.csv", None)
+    Predictor(stored / "finished").write(stored / "data.npz", stored / "now.csv")
     with (stored / "now.csv").open() as now, (stored / "predictions.csv").open() as then:
         rows = list(zip(csv.DictReader(now), csv.DictReader(then), strict=False))
     assert len(rows) == 10

@@ -18,7 +18,7 @@ REFERENCES = 16
 def confidence(model: torch.nn.Module, samples: Samples) -> np.ndarray:
     """The logit of the probability of each sample's own label."""
     with torch.no_grad():
-        outputs = model.eval()(torch.from_numpy(samples.x)).double()
+        outputs = model.eval()(torch.from_numpy(np.asarray(samples.x))).double()
     own = torch.from_numpy(samples.y)[:, None]
     return (outputs.gather(1, own)[:, 0] - outputs.scatter(1, own, -1e9).logsumexp(1)).numpy()
 

@@ -34,7 +34,7 @@ class Experiment:
     def __init__(self, options: argparse.Namespace, seed: int) -> None:
         self.folder, self.seed = options.out / f"seed-{seed}", seed
         data = read_dataset(options.data, label=options.label)
-        _, first = np.unique(data.x.reshape(len(data), -1), axis=0, return_index=True)
+        _, first = np.unique(np.reshape(data.x, (len(data), -1)), axis=0, return_index=True)
         order = np.random.default_rng(seed).permutation(first)
         ends = np.cumsum([options.members, options.members, options.shadow, options.test])
         names = ("data", "others", "shadow", "test")
@@ -46,7 +46,7 @@ class Experiment:
     def run(self, name: str, changes: dict) -> tuple[RunSettings, SavedModel]:
         files = {part: f"{part}.npz" for part in ("data", "shadow", "test")}
         config, out = self.folder / f"{name}.toml", self.folder / name
-        config.write_text(tomli_w.dumps(files | {"seed": self.seed} | changes))
+        config.write_text(tomli_w.dumps(files | {"seed": self.seed, "model": "mlp"} | changes))
         command = [sys.executable, "-m", "fedsieve.cli", "run", "--config", config, "--out", out]
         result = subprocess.run([*command, "--resume"], capture_output=True, text=True)
         if result.returncode not in (0, 3):

@@ -1,40 +1,108 @@
 """A file's content, parsed but not yet encoded."""
 
 import unicodedata
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsieve.common.data.rows import Array, joined
 from fedsieve.common.errors import InputError
 
 MEMBER = "fedsieve_member"
 """The array or column that gives a shadow set's membership. It is never a feature."""
 
+Media = Literal["image", "audio"]
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column of text, with each different value held, and so parsed, only once."""
+
+    values: Sequence[str]
+    index: NDArray[np.integer[Any]]
+
+    @classmethod
+    def of(cls, cells: Iterable[str]) -> Self:
+        numbers: dict[str, int] = {}
+        index = np.fromiter((numbers.setdefault(cell, len(numbers)) for cell in cells), np.int32)
+        return cls(list(numbers), index)
+
+    def texts(self) -> list[str]:
+        return [self.values[i] for i in self.index.tolist()]
+
+    def spread(self, per_value: Any) -> NDArray[Any]:
+        return np.asarray(np.asarray(per_value)[self.index])
+
+    def first(self, value: int) -> int:
+        """The first sample that has this value."""
+        return int(np.argmax(self.index == value))
+
 
 @dataclass(frozen=True)
 class Dataset:
     source: str
-    x: NDArray[Any]
-    """Numbers of any shape per sample, or a table's cells as text, one per entry of `columns`."""
+    x: Array
+    """Numbers of any shape for each sample. For a table, each cell's place in its `values`."""
     labels: NDArray[np.str_] | None
     rows: NDArray[np.int64]
     """Where each sample stands in its file: a table's line, or an array's index."""
     columns: tuple[str, ...] = ()
+    values: tuple[Sequence[str], ...] = ()
     member: NDArray[np.bool_] | None = None
     """For a shadow set whose membership is given."""
+    media: Media | None = None
+    files: NDArray[np.str_] | None = None
+    """For a folder, each sample's file. `x` is empty until they are decoded."""
+
+    @classmethod
+    def table(
+        cls,
+        source: str,
+        columns: dict[str, Cells],
+        labels: NDArray[np.str_] | None,
+        rows: NDArray[np.int64],
+        member: NDArray[np.bool_] | None = None,
+    ) -> Self:
+        x = np.column_stack([cells.index for cells in columns.values()])
+        values = tuple(cells.values for cells in columns.values())
+        return cls(source, x, labels, rows, tuple(columns), values, member)
 
     def __len__(self) -> int:
         return len(self.x)
 
-    def __getitem__(self, chosen: NDArray[Any]) -> Self:
+    def __getitem__(self, chosen: NDArray[Any] | slice) -> Self:
         return replace(
             self,
             x=self.x[chosen],
             rows=self.rows[chosen],
             labels=None if self.labels is None else self.labels[chosen],
             member=None if self.member is None else self.member[chosen],
+            files=None if self.files is None else self.files[chosen],
+        )
+
+    def __add__(self, other: Self) -> Self:
+        """The samples of both. Tables may order their columns differently."""
+        if odd := set(self.columns) ^ set(other.columns):
+            raise InputError(f"{self.source} and {other.source} differ in the column {min(odd)!r}")
+        if (self.media, self.x.shape[1:]) != (other.media, other.x.shape[1:]):
+            raise InputError(f"{self.source} and {other.source} hold different kinds of sample")
+        labels = np.concatenate([self.require_labels(), other.require_labels()])
+        rows = np.concatenate([self.rows, other.rows])
+        if self.columns:
+            columns = {
+                n: Cells.of(self.column(n).texts() + other.column(n).texts()) for n in self.columns
+            }
+            return self.table(self.source, columns, labels, rows)
+        files = (
+            None
+            if self.files is None or other.files is None
+            else np.append(self.files, other.files)
+        )
+        return replace(
+            self, x=joined(self.x, other.x), labels=labels, rows=rows, member=None, files=files
         )
 
     def require_labels(self) -> NDArray[np.str_]:
@@ -42,16 +110,29 @@ class Dataset:
             raise InputError(f"{self.source} has no labels")
         return self.labels
 
-    def column(self, name: str) -> NDArray[np.str_]:
-        return self.x[:, self.columns.index(name)]
+    def column(self, name: str) -> Cells:
+        """With only the values that these samples have."""
+        position = self.columns.index(name)
+        used, index = np.unique(np.asarray(self.x)[:, position], return_inverse=True)
+        return Cells([self.values[position][i] for i in used.tolist()], index)
 
     def place(self, sample: int | np.integer[Any]) -> str:
+        if self.files is not None:
+            return str(self.files[sample])
         return f"{self.source}, {'line' if self.columns else 'sample'} {self.rows[sample]}"
+
+    def places(self) -> tuple[str, list[Any]]:
+        """A heading, and what tells the owner which sample each is."""
+        if self.files is not None:
+            return "file", self.files.tolist()
+        return "line" if self.columns else "sample", self.rows.tolist()
 
 
 def canonical(text: str) -> str:
     """One spelling for a label or category, whatever its case, spacing or final full stop."""
     text = " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
+    if text.isascii() and text.isdigit():
+        return text.lstrip("0") or "0"
     try:
         number = float(text)
     except ValueError:

@@ -1,6 +1,7 @@
 """Encoded samples, ready for a model."""
 
 import hashlib
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fedsieve.common.data.rows import Array, Rows, chunks, joined
 from fedsieve.common.files import Arrays
 
 Ids = NDArray[np.int64]
@@ -38,7 +40,7 @@ class Units:
 
 @dataclass(frozen=True)
 class Samples:
-    x: NDArray[Any]
+    x: Array
     y: NDArray[Any]
     ids: Ids
     """A hash of each sample's content, so that copies share an identity."""
@@ -46,9 +48,13 @@ class Samples:
     """A hash of each sample's user, where membership is per user."""
 
     @classmethod
-    def of(cls, x: ArrayLike, y: ArrayLike, users: Ids | None = None) -> Self:
-        x, y = np.ascontiguousarray(x), np.ascontiguousarray(y)
-        ids = hashes(a.tobytes() + b.tobytes() for a, b in zip(x, y, strict=True))
+    def of(cls, x: ArrayLike | Rows, y: ArrayLike, users: Ids | None = None) -> Self:
+        x, y = x if isinstance(x, Rows) else np.ascontiguousarray(x), np.ascontiguousarray(y)
+        ids = hashes(
+            features.tobytes() + label.tobytes()
+            for chunk in chunks(len(y), 4 * math.prod(x.shape[1:]))
+            for features, label in zip(np.asarray(x[chunk]), y[chunk], strict=True)
+        )
         # Two users may well have a record in common.
         return cls(x, y, ids if users is None else ids ^ users, users)
 
@@ -56,15 +62,17 @@ class Samples:
         return len(self.ids)
 
     def __getitem__(self, chosen: NDArray[Any] | slice) -> Self:
-        return type(self)(**{name: array[chosen] for name, array in self.arrays().items()})
+        users = None if self.users is None else self.users[chosen]
+        return type(self)(self.x[chosen], self.y[chosen], self.ids[chosen], users)
 
     def __add__(self, other: Self) -> Self:
-        mine, theirs = self.arrays(), other.arrays()
-        return type(self)(**{name: np.concatenate([mine[name], theirs[name]]) for name in mine})
+        users = None if self.users is None else np.append(self.users, other.keys)
+        y, ids = np.concatenate([self.y, other.y]), np.append(self.ids, other.ids)
+        return type(self)(joined(self.x, other.x), y, ids, users)
 
     def arrays(self) -> Arrays:
         users = {} if self.users is None else {"users": self.users}
-        return {"x": self.x, "y": self.y, "ids": self.ids} | users
+        return {"x": np.asarray(self.x), "y": self.y, "ids": self.ids} | users
 
     @property
     def keys(self) -> Ids:

@@ -1,167 +1,219 @@
 """How every party encodes its data. It is fitted on the server's data, never on a client's."""
 
+import math
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from fedsieve.common.data.cells import is_missing, is_numeral, to_numbers
-from fedsieve.common.data.dataset import Dataset, canonical, canonical_all
+from fedsieve.common.data.cells import is_missing, is_number
+from fedsieve.common.data.columns import Column
+from fedsieve.common.data.dataset import Cells, Dataset, Media, canonical
+from fedsieve.common.data.media import decoded, usual_shape
+from fedsieve.common.data.rows import Array, filled
 from fedsieve.common.data.samples import Ids, Samples, hashes
 from fedsieve.common.errors import InputError
+from fedsieve.common.settings import SchemaSettings
 
 MAX_CLASSES = 1000
-MAX_CATEGORIES = 1000
 # An extreme value would otherwise overflow, or swamp the gradient of its batch.
 _MAX_STANDARD_SCORE = 10
+_MAX_VALUES_TO_FIT = 2**26
+_MIN_IMAGE_SIDE = 16
+_USER_NAMES = ("user", "userid", "user_id", "user id")
 
-
-class Column(BaseModel, frozen=True):
-    """A table column: standardised if numeric, one-hot if it has categories."""
-
-    name: str
-    categories: list[str] = []
-
-    @classmethod
-    def fit(cls, name: str, cells: NDArray[np.str_], source: str) -> Self:
-        present = [cell for cell in np.unique(cells).tolist() if not is_missing(cell)]
-        if 2 * sum(map(is_numeral, present)) >= len(present):
-            return cls(name=name)
-        categories = sorted(set(map(canonical, present)))
-        if len(categories) > min(MAX_CATEGORIES, max(20, len(cells) // 2)):
-            raise InputError(
-                f"{source}: column {name!r} has {len(categories)} different values, such as "
-                f"{present[0]!r}. Free text, dates and ids are not supported: convert it to "
-                f"numbers, or list it in the setting `ignore`."
-            )
-        return cls(name=name, categories=categories)
-
-    def encode(self, data: Dataset) -> NDArray[np.float64]:
-        cells = data.column(self.name)
-        if self.categories:
-            # An unseen or missing category has position -1, and so no flag set.
-            flags = np.eye(len(self.categories) + 1, len(self.categories))
-            return flags[_positions(cells, self.categories)]
-        values = to_numbers(cells)
-        for sample in np.flatnonzero(np.isinf(values))[:1]:
-            raise InputError(
-                f"{data.place(sample)}: {str(cells[sample])!r} in column {self.name!r} is not a "
-                "plain number, such as 1234.5"
-            )
-        return values[:, None]
+Kind = Literal["table", "text", "ids", "image", "audio"]
 
 
 class Schema(BaseModel, frozen=True):
     classes: list[str]
+    """Empty if the label is a number to predict."""
     shape: tuple[int, ...]
     mean: list[float]
     scale: list[float]
     columns: list[Column] = []
+    """In the order of their features. Id columns come last, and each gives its bucket's number."""
+    media: Media | None = None
     user: str | None = None
     """The column that says whose a record is, where membership is per user."""
     limit: float | None = _MAX_STANDARD_SCORE
+    target: tuple[float, float] = (0, 1)
+    """The mean and scale of a number to predict."""
 
     @classmethod
-    def fit(cls, data: Dataset, classes: Iterable[str | int], user: str | None = None) -> Self:
-        user = user and canonical(user)
-        if user and user not in data.columns:
-            raise InputError(f"{data.source} has no user column {user!r}")
-        names = sorted({canonical(str(name)) for name in classes}, key=_naturally)
-        if not 2 <= len(names) <= MAX_CLASSES:
-            raise InputError(
-                f"{data.source}: the labels take {len(names)} different values; a classifier "
-                f"needs 2 to {MAX_CLASSES}. Is the right column the label?"
-            )
-        columns = [
-            Column.fit(name, data.column(name), data.source)
-            for name in sorted(data.columns, key=_naturally)
-            if name != user
-        ]
-        x = _numbers(data, columns)
-        mean, scale = _standardisation(x)
-        return cls(
-            classes=names, shape=x.shape[1:], mean=mean, scale=scale, columns=columns, user=user
+    def fit(
+        cls, data: Dataset, labels: Iterable[str | int], settings: SchemaSettings | None = None
+    ) -> Self:
+        """`labels` are all that may occur, unless the settings list the classes."""
+        settings = settings or SchemaSettings()
+        classes = _classes(data, settings.classes or labels, settings)
+        columns, user = _columns(data, settings)
+        if data.media:
+            data = decoded(data, usual_shape(data, settings.image_size))
+        shape = (sum(column.width for column in columns),) if columns else data.x.shape[1:]
+        schema = cls(
+            classes=classes,
+            shape=shape,
+            mean=[0],
+            scale=[1],
+            columns=columns,
+            media=data.media,
+            user=user,
+            limit=None,
+        )
+        if not settings.standardise:
+            return schema
+        some = data[:: math.ceil(len(data) * math.prod(shape) / _MAX_VALUES_TO_FIT)]
+        mean, scale = _standardisation(schema._numbers(some), columns)
+        targets = np.zeros(1) if classes else schema._targets(data)
+        target = float(targets.mean()), float(targets.std()) or 1.0
+        return schema.model_copy(
+            update={"mean": mean, "scale": scale, "target": target, "limit": _MAX_STANDARD_SCORE}
         )
 
-    def unscaled(self, data: Dataset) -> Self:
-        """For a model from elsewhere, which takes the features as the file has and orders them."""
-        columns = sorted(self.columns, key=lambda column: data.columns.index(column.name))
-        return self.model_copy(
-            update={"mean": [0.0], "scale": [1.0], "limit": None, "columns": columns}
+    @property
+    def kind(self) -> Kind:
+        kinds, (channels, *sides) = (
+            {column.kind for column in self.columns},
+            (1, 1, *self.shape)[-3:],
         )
+        if self.media or (len(self.shape) < 4 and channels <= 4 and min(sides) >= _MIN_IMAGE_SIDE):
+            return self.media or "image"
+        return "ids" if "id" in kinds else "text" if "text" in kinds else "table"
 
-    def features(self, data: Dataset) -> NDArray[np.float32]:
+    @property
+    def outputs(self) -> int:
+        """How many numbers a model gives for each sample."""
+        return len(self.classes) or 1
+
+    @property
+    def id_buckets(self) -> list[int]:
+        return [column.buckets for column in self.columns if column.kind == "id"]
+
+    def features(self, data: Dataset) -> Array:
         if difference := self.difference(data):
             raise InputError(f"{data.source} {difference}")
-        x = _numbers(data, self.columns)
-        # Large offsets, such as timestamps, must be removed before rounding to float32.
-        x = x - np.array(self.mean, dtype=np.result_type(x, np.float32))
-        x /= np.array(self.scale, dtype=x.dtype)
-        if self.limit:
-            np.clip(x, -self.limit, self.limit, out=x)
-        if self.columns:
-            np.nan_to_num(x, copy=False)  # a missing number becomes the mean
-        return np.asarray(x, dtype=np.float32)
+        data = decoded(data, self.shape)
+        if not self.limit and not self.columns and data.x.dtype == np.int64:
+            return data.x  # such as a text model's tokens
+        dense = slice(None, -len(self.id_buckets) or None)
+
+        def scaled(chunk: slice) -> NDArray[Any]:
+            x = self._numbers(data[chunk])
+            # Large offsets, such as timestamps, must be removed before rounding to float32.
+            x = x - np.array(self.mean, dtype=np.result_type(x, np.float32))
+            x /= np.array(self.scale, dtype=x.dtype)
+            if self.limit:
+                np.clip(x[:, dense], -self.limit, self.limit, out=x[:, dense])
+            if self.columns:
+                x[np.isnan(x)] = 0  # a missing number becomes the mean
+            return np.asarray(x)
+
+        return filled((len(data), *self.shape), np.float32, scaled)
 
     def encode(self, data: Dataset) -> Samples:
-        labels = data.require_labels()
-        y = _positions(labels, self.classes)
-        for sample in np.flatnonzero(y < 0)[:1]:
-            raise InputError(
-                f"{data.place(sample)}: the label {str(labels[sample])!r} is not one of the "
-                f"classes {_listed(self.classes)}"
-            )
-        return Samples.of(self.features(data), y, self._users(data))
+        x, y = self.features(data), self._targets(data)
+        if not self.classes:
+            y = ((y - self.target[0]) / self.target[1]).astype(np.float32)
+        return Samples.of(x, y, self._users(data))
+
+    def difference(self, data: Dataset) -> str | None:
+        """How the data's layout differs from this schema, in words that quote no sample."""
+        if missing := [column.name for column in self.columns if column.name not in data.columns]:
+            return f"lacks the columns {_listed(missing)}"
+        if self.columns:
+            return None
+        if data.media and data.x.shape[1:] == (0,):
+            fits = data.media == self.media or (data.media, self.kind) == ("image", "image")
+            return None if fits else f"holds {data.media} files, which this model does not take"
+        if data.columns or data.x.shape[1:] != self.shape:
+            found = "is a table" if data.columns else f"has samples of shape {data.x.shape[1:]}"
+            return f"{found}, but arrays of shape {self.shape} are expected"
+        return None
+
+    def _numbers(self, data: Dataset) -> NDArray[Any]:
+        if self.columns:
+            return np.hstack([column.encode(data) for column in self.columns], dtype=np.float64)
+        x = np.asarray(data.x)
+        for sample in np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(axis=1))[:1]:
+            raise InputError(f"{data.place(sample)} holds NaN or infinity")
+        return x
+
+    def _targets(self, data: Dataset) -> NDArray[Any]:
+        labels, place = (
+            Cells.of(data.require_labels().tolist()),
+            {c: i for i, c in enumerate(self.classes)},
+        )
+        for index, label in enumerate(labels.values):
+            if not (label in place if place else is_number(label)):
+                wanted = f"one of the classes {_listed(self.classes)}" if place else "a number"
+                raise InputError(
+                    f"{data.place(labels.first(index))}: the label {label!r} is not {wanted}"
+                )
+        return labels.spread([place[label] if place else float(label) for label in labels.values])
 
     def _users(self, data: Dataset) -> Ids | None:
         if not self.user:
             return None
         if self.user not in data.columns:
             raise InputError(f"{data.source} lacks the user column {self.user!r}")
-        names, inverse = np.unique(canonical_all(data.column(self.user)), return_inverse=True)
-        for index in np.flatnonzero([is_missing(name) for name in names])[:1]:
-            raise InputError(f"{data.place(np.argmax(inverse == index))}: no {self.user}")
-        return hashes(name.encode() for name in names)[inverse]
-
-    def difference(self, data: Dataset) -> str | None:
-        """How the data's layout differs from this schema, in words that quote no sample."""
-        missing = [column.name for column in self.columns if column.name not in data.columns]
-        if missing:
-            return f"lacks the columns {_listed(missing)}"
-        if not self.columns and (data.columns or data.x.shape[1:] != self.shape):
-            found = "is a table" if data.columns else f"has samples of shape {data.x.shape[1:]}"
-            return f"{found}, but arrays of shape {self.shape} are expected"
-        return None
+        cells = data.column(self.user)
+        for index in np.flatnonzero(list(map(is_missing, cells.values)))[:1]:
+            raise InputError(f"{data.place(cells.first(index))}: no {self.user}")
+        return cells.spread(hashes(canonical(name).encode() for name in cells.values))
 
 
-def _numbers(data: Dataset, columns: Sequence[Column]) -> NDArray[np.float64]:
-    if columns:
-        return np.hstack([column.encode(data) for column in columns])
-    finite = np.isfinite(data.x).reshape(len(data), -1).all(axis=1)
-    for sample in np.flatnonzero(~finite)[:1]:
-        raise InputError(f"{data.place(sample)} holds NaN or infinity")
-    return data.x
+def _classes(data: Dataset, labels: Iterable[str | int], settings: SchemaSettings) -> list[str]:
+    names = sorted({canonical(str(name)) for name in labels}, key=_naturally)
+    amounts = len(names) > 2 and not settings.classes and all(map(is_number, names))
+    whole = all(name.lstrip("-").isdigit() for name in names) and len(names) <= MAX_CLASSES
+    if settings.task == "regression" or (settings.task == "auto" and amounts and not whole):
+        return []
+    if not 2 <= len(names) <= MAX_CLASSES:
+        raise InputError(
+            f"{data.source}: the labels take {len(names)} different values; a classifier "
+            f"needs 2 to {MAX_CLASSES}. Is the right column the label?"
+        )
+    return names
 
 
-def _standardisation(x: NDArray[np.float64]) -> tuple[list[float], list[float]]:
+def _columns(data: Dataset, settings: SchemaSettings) -> tuple[list[Column], str | None]:
+    """Those that give features, and the one that names the user."""
+    kinds = {canonical(name): kind for name, kind in settings.columns.items()}
+    user = settings.user and canonical(settings.user)
+    for name in {*kinds, *filter(None, [user])}.difference(data.columns):
+        raise InputError(f"{data.source} has no column {name!r}, which the settings name")
+    takes_ids = settings.model in ("auto", "factors")
+    # A model from elsewhere takes them in the file's order.
+    names = sorted(data.columns, key=_naturally) if settings.standardise else data.columns
+    fitted = (Column.fit(name, data, kinds.get(name), takes_ids) for name in names if name != user)
+    columns = [column for column in fitted if column]
+    ids = [column.name for column in columns if column.kind == "id"]
+    # Beside other ids, as in recommendation, the user's is a feature. Alone, it only leaks.
+    if user and (user in kinds or ids):
+        columns += filter(None, [Column.fit(user, data, kinds.get(user, "id"), takes_ids)])
+    if data.columns and not columns:
+        raise InputError(f"{data.source} has no feature columns")
+    user = user or next((name for name in ids if name in _USER_NAMES), None)
+    return sorted(columns, key=lambda column: column.kind == "id"), user
+
+
+def _standardisation(x: NDArray[Any], columns: Sequence[Column]) -> tuple[list[float], list[float]]:
     """Pixels share one scale; a table's or a vector's features each have their own."""
     if x.ndim > 2:
         return [float(x.mean(dtype=np.float64))], [float(x.std(dtype=np.float64)) or 1.0]
-    known = np.ma.masked_invalid(x.astype(np.float64))
-    mean, scale = known.mean(axis=0).filled(0), known.std(axis=0).filled(0)
+    # Words stay as the sparse flags that they are, and ids as their buckets' numbers.
+    kept = np.repeat([c.kind in ("text", "id") for c in columns], [c.width for c in columns] or 0)
+    used = ~kept if columns else np.ones(x.shape[1], dtype=bool)
+    mean, scale = np.zeros(x.shape[1]), np.ones(x.shape[1])
+    known = np.ma.masked_invalid(x[:, used].astype(np.float64))
+    mean[used], scale[used] = known.mean(axis=0).filled(0), known.std(axis=0).filled(0)
     # Standardising a rare flag would make it huge.
     is_flag = ((x == 0) | (x == 1)).all(axis=0)
     scale[is_flag | (scale <= 1e-12 * np.abs(mean))] = 1
     return mean.tolist(), scale.tolist()
-
-
-def _positions(values: NDArray[np.str_], known: Sequence[str]) -> NDArray[np.int64]:
-    """Each value's position in `known`, or -1."""
-    position = {name: index for index, name in enumerate(known)}
-    distinct, inverse = np.unique(canonical_all(values), return_inverse=True)
-    return np.array([position.get(value, -1) for value in distinct], dtype=np.int64)[inverse]
 
 
 def _naturally(name: str) -> tuple[int, str]:

@@ -9,7 +9,7 @@ from fedsieve.common.messages import CLIENT_SCORES, ClientScore
 from fedsieve.common.scores import unseen
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import AuditSettings
-from fedsieve.common.task import errors_of
+from fedsieve.common.task import errors_of, find_loss
 from fedsieve.common.weights import FlatModel
 from fedsieve.server.audit.auditor import Findings
 from fedsieve.server.audit.calibration import Bins, calibrate
@@ -43,7 +43,8 @@ def scoring_kit(
     for index, model in enumerate(models):
         arrays |= prefixed(f"reference-{index}", FlatModel(model).export())
 
-    errors = np.stack([errors_of(model, shadow.samples) for model in (trained, *models)])
+    loss = find_loss(references.method.loss)
+    errors = np.stack([errors_of(model, shadow.samples, loss) for model in (trained, *models)])
     units = shadow.samples.units
     score = CLIENT_SCORES[client_score(settings)]
     scores = units.mean(score(errors[:1], errors[1:], unseen(seen[:, units.index])))[shadow.sealed]

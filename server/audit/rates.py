@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 from scipy.special import ndtri
 
-from fedsieve.common.scores import Floats
+from fedsieve.common.scores import Floats, share_below
 
 TAIL = 0.01
 """The false-positive rate at which the verdict judges the true-positive rate."""
@@ -30,18 +30,11 @@ def ranked(members: Floats, others: Floats, rng: np.random.Generator) -> tuple[F
 
 def auc(members: Floats, others: Floats, confidence: float) -> Interval:
     """With DeLong's standard error."""
-    wins, losses = _share_below(members, others), _share_below(others, members)
+    wins, losses = share_below(members, others), share_below(others, members)
     value = float(wins.mean())
     error = math.sqrt(wins.var() / len(wins) + losses.var() / len(losses))
     margin = float(ndtri((1 + confidence) / 2)) * error
     return Interval(value=value, lower=max(0, value - margin), upper=min(1, value + margin))
-
-
-def _share_below(values: Floats, others: Floats) -> Floats:
-    ordered = np.sort(others)
-    return (np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")) / (
-        2 * len(others)
-    )
 
 
 def cut_at(others: Floats, rate: float) -> float:

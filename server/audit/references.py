@@ -16,7 +16,7 @@ from fedsieve.common.files import Arrays, encode_stored, read_stored, write_atom
 from fedsieve.common.learner import Learner, Work
 from fedsieve.common.scores import Floats
 from fedsieve.common.settings import Method
-from fedsieve.common.task import Loss, build_model, errors_of
+from fedsieve.common.task import Loss, build_model, errors_of, find_loss
 from fedsieve.server.model_file import load_weights, weights_of
 from fedsieve.server.optimizer import build_optimizer, learning_rate, take_step
 
@@ -55,7 +55,9 @@ class References:
     members: int
 
     def model(self, samples: Samples, name: str) -> nn.Module:
-        model = build_model(self.method.model, self.schema, self.method.seed, name)
+        model = build_model(
+            self.method.model, self.schema, self.method.seed, name, device=self.method.device
+        )
         if not samples:
             return model
         return load_weights(model, self._stored(samples, name, None), self.folder / name)
@@ -66,7 +68,10 @@ class References:
 
     def _stored(self, samples: Samples, name: str, probe: Probe | None) -> Arrays:
         method, path = self._scaled(len(samples)), self.folder / f"{name}.safetensors"
-        digest = hashlib.sha256(f"{method!r}{self.schema!r}".encode() + samples.ids.tobytes())
+        digest = hashlib.sha256(
+            f"{method.model_dump(exclude={'device'})}{self.schema!r}".encode()
+            + samples.ids.tobytes()
+        )
         if probe:
             digest.update(probe.error_name.encode() + probe.samples.ids.tobytes())
         note = _Stored(name=name, key=digest.hexdigest())
@@ -95,8 +100,8 @@ class References:
 
 def train_alone(method: Method, schema: Schema, samples: Samples, name: str) -> Iterator[nn.Module]:
     """Train as a federation of one client would. Gives the model at moments up to its end."""
-    model = build_model(method.model, schema, method.seed, name)
-    learner = Learner(model, samples, name=name)
+    model = build_model(method.model, schema, method.seed, name, device=method.device)
+    learner = Learner(model, samples, name=name, loss=find_loss(method.loss))
     optimizer, schedule = build_optimizer(
         model, method.optimizer, method.rounds, method.temperature, (method.seed, name)
     )

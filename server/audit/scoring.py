@@ -12,7 +12,7 @@ from fedsieve.common.plugins import resolve
 from fedsieve.common.scores import SCORES, Errors, Floats, Mask, Score, unseen
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import AuditSettings
-from fedsieve.common.task import cross_entropy
+from fedsieve.common.task import find_loss
 from fedsieve.server.audit.rates import auc
 from fedsieve.server.audit.references import Probe, References
 from fedsieve.server.audit.sampling import folds, sample_shadow
@@ -47,7 +47,9 @@ class Scorer:
             outsiders if shadow.member is None else nothing,
             targets or nothing,
         )
-        error = resolve(settings.error, {"loss": cross_entropy}, "error function")
+        error = resolve(
+            settings.error, {"loss": find_loss(references.method.loss)}, "error function"
+        )
         self._probe = Probe(sum(self._parts, nothing), error, settings.error)
         score = resolve(settings.score, SCORES, "score")
         self._score = score if isinstance(score, Score) else Score.of_final(score)

@@ -132,7 +132,8 @@ class Baseline:
         rows = gradients
         for stage in stages:
             rows = STAGES[stage](rows, self.max_faulty)
-        given = _Round(rows, self.max_faulty, anchor, history.shared if history else None)
+        last = history.shared if history else None
+        given = _Round(rows, self.max_faulty, anchor, None if last is None else last.to(rows))
         mean, chosen = AGGREGATORS[aggregator](given)
         trusted = gradients.new_ones(len(rows), dtype=torch.bool) if chosen is None else chosen
         reason = "opposes the anchor" if aggregator == "fltrust" else BY_RANK

@@ -1,0 +1,40 @@
+"""How good a model is on test data."""
+
+import numpy as np
+from torch import nn
+
+from fedsieve.common.data import Samples, Schema
+from fedsieve.common.data.rows import Array
+from fedsieve.common.errors import RunError
+from fedsieve.common.scores import Floats, share_below
+from fedsieve.common.task import outputs_of
+
+_IMBALANCED = 0.35
+
+
+def predictions(model: nn.Module, x: Array, schema: Schema) -> Floats:
+    """Each class's probability, (m, classes), or the number predicted, (m,)."""
+    outputs = outputs_of(model, x).reshape(len(x), -1)
+    if schema.classes:
+        return outputs.softmax(dim=1).numpy()
+    return np.asarray(outputs[:, 0].numpy() * schema.target[1] + schema.target[0])
+
+
+def metrics_of(model: nn.Module, test: Samples, schema: Schema) -> dict[str, float]:
+    """The first is the one to go by. With two classes, the rarer counts as positive."""
+    predicted = predictions(model, test.x, schema)
+    if not np.isfinite(predicted).all():
+        raise RunError("training diverged: lower the learning rate")
+    if not schema.classes:
+        errors = predicted - (test.y * schema.target[1] + schema.target[0])
+        return {"rmse": float(np.sqrt(np.mean(errors**2))), "mae": float(np.abs(errors).mean())}
+    chosen = predicted.argmax(axis=1)
+    found = {"accuracy": float((chosen == test.y).mean())}
+    counts = np.bincount(test.y, minlength=2)
+    if len(schema.classes) > 2 or not counts.all():
+        return found
+    rare = int(counts[1] <= counts[0])
+    positive, called = test.y == rare, chosen == rare
+    auc = {"auc": float(share_below(predicted[positive, rare], predicted[~positive, rare]).mean())}
+    found |= auc | {"f1": float(2 * (positive & called).sum() / (positive.sum() + called.sum()))}
+    return auc | found if positive.mean() < _IMBALANCED else found

@@ -1,0 +1,80 @@
+"""The built-in models."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from fedsieve.common.data import Schema
+from fedsieve.common.errors import InputError
+
+_FACTORS, _FACTOR_BUCKETS = 8, 2**13
+# Pairs overfit sooner than biases do. Under one weight decay, a lower weight holds them back more.
+_PAIR_WEIGHT = 0.1
+
+
+def linear(schema: Schema) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(_dense_size(schema), schema.outputs))
+
+
+def mlp(schema: Schema) -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(_dense_size(schema), 128), nn.ReLU(), nn.Linear(128, schema.outputs)
+    )
+
+
+def cnn(schema: Schema) -> nn.Module:
+    shape = schema.shape if len(schema.shape) == 3 else (1, *schema.shape)
+    if len(shape) != 3 or min(shape[1:]) < 5:
+        raise InputError(
+            "the model cnn needs images of at least 5×5, shaped (height, width) or "
+            f"(channels, height, width), not {schema.shape}"
+        )
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Unflatten(1, shape),
+        nn.Conv2d(shape[0], 16, 3, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(32 * math.ceil(shape[1] / 4) * math.ceil(shape[2] / 4), schema.outputs),
+    )
+
+
+class Factors(nn.Module):
+    """A factorisation machine: a bias for each id, a term for each pair, and a linear rest."""
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        if not schema.id_buckets:
+            raise InputError("the model factors needs id columns: name them in [columns]")
+        self.ids = len(schema.id_buckets)
+        self.biases = nn.ModuleList(nn.Embedding(n, schema.outputs) for n in schema.id_buckets)
+        # Ids share factors more readily than biases, which keeps the model small.
+        width = _FACTORS * schema.outputs
+        self.factors = nn.ModuleList(nn.Embedding(_FACTOR_BUCKETS, width) for _ in self.biases)
+        self.rest = nn.Linear(max(1, schema.shape[0] - self.ids), schema.outputs)
+        for bias, factor in zip(self.biases.parameters(), self.factors.parameters(), strict=True):
+            nn.init.zeros_(bias)
+            nn.init.normal_(factor, std=0.05)
+        nn.init.zeros_(self.rest.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        ids, rest = x[:, -self.ids :].long().T, x[:, : -self.ids]
+        factors = torch.stack(
+            [of(i % _FACTOR_BUCKETS) for of, i in zip(self.factors, ids, strict=True)]
+        )
+        pairs = (factors.sum(dim=0).square() - factors.square().sum(dim=0)) / 2
+        total: Tensor = self.rest(rest if rest.shape[1] else torch.zeros_like(x[:, :1]))
+        total = total + _PAIR_WEIGHT * pairs.view(len(x), -1, _FACTORS).sum(dim=2)
+        return sum((of(i) for of, i in zip(self.biases, ids, strict=True)), total)
+
+
+def _dense_size(schema: Schema) -> int:
+    if schema.id_buckets:
+        raise InputError("id columns need the model factors, or one of your own")
+    return math.prod(schema.shape)
+
+
+MODELS = {"mlp": mlp, "cnn": cnn, "linear": linear, "factors": Factors}
