@@ -1,5 +1,6 @@
 """The commands and their flags."""
 
+import io
 import signal
 import sys
 from datetime import datetime
@@ -284,6 +285,8 @@ def main() -> None:
         print(f"\nStopped.{hint if resumable else ''}", file=sys.stderr)
         sys.exit(128 + number)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # α in an ASCII locale
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
     try:

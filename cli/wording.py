@@ -192,7 +192,7 @@ CLIENT_NOTE = (
 )
 AUDIT_NOTE = (
     "Leakage is |P − α| on the sealed shadow samples. Chance is what a model with no leak can "
-    "show. TPR is the share of members found at 1% false positives."
+    "show. AUC is the attack's, and TPR the share of members found at 1% false positives."
 )
 
 

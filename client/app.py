@@ -13,7 +13,7 @@ from fedsieve.client.momentum import restore_momentum, save_momentum
 from fedsieve.client.participant import Mismatch, Participant, Prepare
 from fedsieve.client.training import reply_with_gradient
 from fedsieve.common.errors import InputError, printable
-from fedsieve.common.files import encode_stored, read_stored, write_atomically
+from fedsieve.common.files import Arrays, encode_stored, read_stored, write_atomically
 from fedsieve.common.learner import Work
 from fedsieve.common.messages import (
     MISMATCH,
@@ -79,11 +79,11 @@ class _Site:
         self._prepare = prepare
         self._loaded: dict[int, Participant] = {}
 
-    def join(self, offer: Offer, context: Context) -> Participant:
+    def join(self, offer: Offer, frozen: Arrays, context: Context) -> Participant:
         participant = self._in_memory(context)
         if participant is None or participant.offer != offer:
-            participant = self._load(offer, context)
-            write_atomically(participant.folder / _OFFER, encode_stored(offer, {}))
+            participant = self._load(offer, frozen, context)
+            write_atomically(participant.folder / _OFFER, encode_stored(offer, frozen))
             log.info("Joined run %s with %d samples", offer.run, len(participant.ledger.own))
         return participant
 
@@ -94,16 +94,16 @@ class _Site:
         path = self._settings_for(context).state / run / _OFFER
         if not path.exists():
             raise _NotReady("it has not joined")
-        return self._load(read_stored(path, Offer)[0], context)
+        return self._load(*read_stored(path, Offer), context)
 
     def _in_memory(self, context: Context) -> Participant | None:
         participant = self._loaded.get(context.node_id)
         return participant if participant and participant.ledger.is_current() else None
 
-    def _load(self, offer: Offer, context: Context) -> Participant:
+    def _load(self, offer: Offer, frozen: Arrays, context: Context) -> Participant:
         settings, name = self._settings_for(context), context.node_config.get("name")
         self._loaded[context.node_id] = Participant(
-            str(name or context.node_id), settings, offer, settings.state / offer.run, self._prepare
+            str(name or context.node_id), settings, offer, frozen, self._prepare
         )
         return self._loaded[context.node_id]
 
@@ -113,7 +113,7 @@ def _join(site: _Site, message: Message, context: Context) -> Message:
         raise Mismatch(
             f"the version differs: the server runs {printable(theirs)}, the client {VERSION}"
         )
-    participant = site.join(note_of(message, Offer), context)
+    participant = site.join(note_of(message, Offer), arrays_of(message.content), context)
     return Message(pack(participant.ledger.standing()), reply_to=message)
 
 

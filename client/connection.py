@@ -22,11 +22,12 @@ from fedsieve.common.wire.frames import (
     METHOD,
     SERVICE,
     WELCOME,
+    AnyFrame,
     Incoming,
     WireError,
     encode,
+    parse,
 )
-from fedsieve.common.wire.grid_pb2 import Frame
 from fedsieve.common.wire.nodes import answer, node_id
 
 log = logging.getLogger(__name__)
@@ -88,8 +89,8 @@ class _Stream:
     def __init__(self, channel: grpc.Channel) -> None:
         self.admitted = self.answered = False
         self._replies: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        method = channel.stream_stream(
-            f"/{SERVICE}/{METHOD}", Frame.SerializeToString, Frame.FromString
+        method: grpc.StreamStreamMultiCallable[bytes, AnyFrame] = channel.stream_stream(
+            f"/{SERVICE}/{METHOD}", None, parse
         )
         self._call = method(self._outgoing())
 
@@ -117,7 +118,7 @@ class _Stream:
             for _ in self._call:
                 pass
 
-    def _outgoing(self) -> Iterator[Frame]:
+    def _outgoing(self) -> Iterator[bytes]:
         while reply := self._replies.get():
             yield from encode(reply)
 

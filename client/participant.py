@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
@@ -41,7 +40,7 @@ class Participant:
         name: str,
         settings: ClientSettings,
         offer: Offer,
-        folder: Path,
+        frozen: Arrays,
         prepare: Prepare | None,
     ) -> None:
         if offer.loss != settings.loss:
@@ -58,13 +57,15 @@ class Participant:
                 f"the client {settings.model!r}"
             )
         self.offer = offer
-        self.folder = folder
+        self.folder = settings.state / offer.run
+        self._frozen = frozen
         data, own = _own_data(settings, offer)
-        self.ledger = Ledger(folder / "ledger.safetensors", own)
+        self.ledger = Ledger(self.folder / "ledger.safetensors", own)
         self._places = places_of(data, offer.data_schema.user)
         self._budget = settings.budget
         model = build_model(offer.model, offer.data_schema, device=settings.device)
         _compare_tensors(offer.tensors, FlatModel(model).describe())
+        FlatModel(model).load(frozen)
         self._prepare = prepare
         self.learner = Learner(
             model, self._training_set(), name=name, loss=find_loss(settings.loss)
@@ -74,7 +75,7 @@ class Participant:
         """Revisions apply in order and once each; any other is ignored."""
         if revision.number != self.ledger.revisions:
             return
-        exposure = Exposure.measure(self.ledger, self.learner, revision, arrays)
+        exposure = self._measure(revision, arrays)
         withdraw = choose_withdrawals(
             self.ledger,
             exposure.scores[~np.isin(self.ledger.held().keys, self.ledger.withdrawn)],
@@ -92,10 +93,15 @@ class Participant:
 
     def assess(self, note: Revision, arrays: Arrays) -> Standing:
         """Score the last model, and change nothing."""
-        exposure = Exposure.measure(self.ledger, self.learner, note, arrays)
+        exposure = self._measure(note, arrays)
         exposure.write_table(self.folder / TABLE, self.ledger, self._places)
         log.info("Each sample's posterior and status is in %s", self.folder / TABLE)
         return self.ledger.standing().model_copy(update={"found": exposure.found(self.ledger)})
+
+    def _measure(self, note: Revision, arrays: Arrays) -> Exposure:
+        exposure = Exposure.measure(self.ledger, self.learner, note, arrays)
+        self.learner.flat.load(self._frozen)  # each reference came with its own
+        return exposure
 
     def _training_set(self) -> Samples:
         samples = self.ledger.training_set()

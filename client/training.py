@@ -5,7 +5,7 @@ from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from fedsieve.common.files import Arrays
 from fedsieve.common.learner import Learner, Work
 from fedsieve.common.messages import arrays_of, note_of, pack
-from fedsieve.common.weights import BUFFERS, as_tensor
+from fedsieve.common.weights import BUFFERS, as_tensor, narrowed
 
 
 def reply_with_gradient(learner: Learner, message: Message, context: Context) -> Message:
@@ -17,13 +17,17 @@ def reply_with_gradient(learner: Learner, message: Message, context: Context) ->
         previous = None
         if latest and (work.cycle, 0) <= latest < (work.cycle, work.round):
             previous = as_tensor(arrays_of(context.state)["gradient"])
-        learner.flat.load(arrays_of(message.content, learner.flat.layout))
+        flat, groups = learner.flat, {"trainable", *BUFFERS, *message.content["arrays"]}
+        flat.load(arrays_of(message.content, flat.layout_of(groups, work.bits)))
         gradient = learner.gradient(work, previous).numpy(force=True)
-        remember(
-            context, (work.cycle, work.round), {"gradient": gradient} | learner.flat.export(BUFFERS)
-        )
+        remember(context, (work.cycle, work.round), {"gradient": gradient} | flat.export(BUFFERS))
     metrics = MetricRecord({"num-examples": work.batch_size * work.local_steps})
     reply = RecordDict({"arrays": context.state["arrays"], "metrics": metrics})
+    if work.bits == 16:  # the momentum that stays here keeps its precision
+        arrays = arrays_of(reply)
+        reply.update(
+            pack(arrays=arrays | {"gradient": narrowed(as_tensor(arrays["gradient"]), 16)})
+        )
     return Message(reply, reply_to=message)
 
 

@@ -38,20 +38,25 @@ class Learner:
         self.loss = loss
         self._shuffled: tuple[tuple[int, int, int], NDArray[np.int64]] | None = None
 
-    def gradient(self, work: Work, previous: Tensor | None = None) -> Tensor:
+    def gradient(self, work: Work, previous: Tensor | None = None, *, settle: float = 0) -> Tensor:
         """The running average of the gradient at the model's current weights.
 
         Several local steps give the sum of the gradients along their path, and move the weights.
+        They end early if the gradient falls to the share `settle` of the first.
         """
         self.flat.model.train()
-        parameters, total = self.flat.trainable, None
+        parameters, total, enough = self.flat.trainable, None, 0.0
         with seeded(work.seed, work.cycle, work.round, self.name):
             for step in range(work.local_steps):
                 gradients = (
                     self._private(work) if work.noise_multiplier else self._plain(work, step)
                 )
                 flat = flatten(gradients, self.flat.dtype)
+                if settle and total is None:
+                    enough = settle * float(flat.norm())
                 total = flat if total is None else total.add_(flat)
+                if settle and flat.norm() < enough:
+                    break
                 if step + 1 < work.local_steps:
                     for parameter, gradient in zip(parameters, gradients, strict=True):
                         parameter.detach().sub_(gradient, alpha=work.learning_rate)

@@ -2,12 +2,14 @@
 
 import io
 import math
+from collections.abc import Mapping
 from functools import lru_cache
 from importlib.metadata import version
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.common.constant import SType
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, NonNegativeInt
 
@@ -15,6 +17,7 @@ from fedsieve.common.data import Schema
 from fedsieve.common.files import Arrays, Note
 from fedsieve.common.scores import distribution_error, likelihood_ratio
 from fedsieve.common.weights import Layout
+from fedsieve.common.wire.buffers import gathered
 
 VERSION = version("fedsieve")
 
@@ -42,7 +45,10 @@ class Versioned(BaseModel):
 
 
 class Offer(Versioned):
-    """What a client must agree with to join. It describes the task, and holds no code."""
+    """What a client must agree with to join. It describes the task, and holds no code.
+
+    Its arrays are the frozen weights, which no later message repeats.
+    """
 
     run: RunId
     model: str
@@ -84,13 +90,37 @@ class Standing(BaseModel):
     """The share of its own samples that the attack finds, in reply to `assess`."""
 
 
-def pack(note: BaseModel | None = None, arrays: Arrays | None = None) -> RecordDict:
+Packed = Mapping[str, NDArray[Any] | list[NDArray[Any]]]
+"""A list stands for one flat vector of all its pieces."""
+
+
+def pack(note: BaseModel | None = None, arrays: Packed | None = None) -> RecordDict:
     content = RecordDict()
     if note is not None:
         content["note"] = ConfigRecord({"json": note.model_dump_json()})
     if arrays is not None:
-        content["arrays"] = ArrayRecord({name: Array(array) for name, array in arrays.items()})
+        content["arrays"] = record_of(arrays)
     return content
+
+
+def record_of(arrays: Packed) -> ArrayRecord:
+    """What Flower would make of them, with one copy of the bytes in place of its three."""
+    record = {}
+    for name, array in arrays.items():
+        pieces = array if isinstance(array, list) else [array]
+        shape = (sum(piece.size for piece in pieces),) if isinstance(array, list) else array.shape
+        views = [memoryview(_header(pieces[0].dtype, shape))]
+        views += (np.ravel(piece).view(np.uint8).data for piece in pieces)
+        data = gathered(views, sum(map(len, views)))
+        record[name] = Array(pieces[0].dtype.name, shape, SType.NUMPY, data)
+    return ArrayRecord(record)
+
+
+@lru_cache(maxsize=1024)
+def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    stream, fields = io.BytesIO(), {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(stream, fields)
+    return stream.getvalue()
 
 
 def note_of(message: Message, kind: type[Note]) -> Note:

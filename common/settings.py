@@ -59,6 +59,8 @@ class Recipe(Section):
     batch_size: int = Field(32, ge=1, le=65_536)
     local_steps: int = Field(1, ge=1, le=100_000)
     momentum: float = Field(0.9, ge=0, lt=1)
+    bits: Literal[16, 32] = 32
+    """Of the weights and the gradient as they travel."""
 
 
 class PrivateRecipe(Recipe):

@@ -1,10 +1,12 @@
 """A model's state as a few flat vectors, which travel much faster than many small tensors."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
@@ -52,6 +54,24 @@ class FlatModel:
             if group in self._names
         }
 
+    def pieces(self, groups: Iterable[str], bits: int = 32) -> dict[str, list[NDArray[Any]]]:
+        """What `export` would join, without the copy. `bits` is for the trainable weights."""
+        return {
+            group: [
+                narrowed(
+                    tensor.detach().to(self._dtype_of(group)), bits if group == "trainable" else 32
+                )
+                for tensor in self._tensors(group)
+            ]
+            for group in groups
+        }
+
+    def layout_of(self, groups: Iterable[str], bits: int) -> Layout:
+        layout = {group: self.layout[group] for group in groups if group in self.layout}
+        if bits == 16:
+            layout["trainable"] = np.dtype(np.uint16), self.layout["trainable"][1]
+        return layout
+
     @torch.no_grad()
     def load(self, arrays: Arrays) -> None:
         for group, array in arrays.items():
@@ -79,7 +99,16 @@ class FlatModel:
 
 
 def flatten(tensors: Iterable[Tensor], dtype: torch.dtype) -> Tensor:
-    return torch.cat([tensor.detach().reshape(-1).to(dtype) for tensor in tensors])
+    parts = [tensor.detach().reshape(-1).to(dtype) for tensor in tensors]
+    return torch.cat(parts, out=blank((sum(map(len, parts)),), dtype, parts[0].device))
+
+
+def blank(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Like `torch.empty`. But NumPy asks for huge pages, which are far quicker to fill."""
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+    return torch.from_numpy(memory).view(dtype).view(shape)
 
 
 def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
@@ -87,6 +116,12 @@ def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
 
 
-def as_tensor(array: np.ndarray[Any, Any]) -> Tensor:
+def narrowed(tensor: Tensor, bits: int) -> NDArray[Any]:
+    """At 16 bits it is bfloat16, which keeps float32's range. NumPy carries that as uint16."""
+    return (tensor.bfloat16().view(torch.uint16) if bits == 16 else tensor).numpy(force=True)
+
+
+def as_tensor(array: NDArray[Any]) -> Tensor:
     """A tensor to read from, without copying a message's read-only bytes."""
-    return from_dlpack(array)
+    tensor = from_dlpack(array)
+    return tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor

@@ -36,7 +36,7 @@ class View:
     @cached_property
     def spread(self) -> Tensor:
         """The honest gradients' standard deviation in each coordinate."""
-        return (self.honest - self.mean).square().mean(dim=0).sqrt()
+        return (self.honest - self.mean).square_().mean(dim=0).sqrt()
 
     @cached_property
     def disguise(self) -> Tensor:

@@ -14,7 +14,7 @@ from fedsieve.common.learner import Work
 from fedsieve.common.messages import arrays_of, note_of, pack
 from fedsieve.common.settings import ClientSettings
 from fedsieve.common.task import seeded
-from fedsieve.common.weights import as_tensor
+from fedsieve.common.weights import as_tensor, narrowed
 from fedsieve.lab.attacks import Attack, View, find_attack
 from fedsieve.server import Sieve
 
@@ -53,9 +53,12 @@ def attack_mod(attack: Attack) -> Mod:
 
 
 def gradient_of(reply: Message) -> Tensor:
-    return as_tensor(arrays_of(reply.content)["gradient"])
+    gradient = as_tensor(arrays_of(reply.content)["gradient"])
+    return gradient.float() if gradient.itemsize == 2 else gradient
 
 
 def forge_reply(reply: Message, gradient: Tensor) -> None:
     """A new record, since the old one is also the client's momentum."""
-    reply.content.update(pack(arrays=arrays_of(reply.content) | {"gradient": gradient.numpy()}))
+    arrays = arrays_of(reply.content)
+    forged = narrowed(gradient, 8 * arrays["gradient"].itemsize)
+    reply.content.update(pack(arrays=arrays | {"gradient": forged}))

@@ -61,7 +61,9 @@ def share_out(settings: RunSettings) -> Parties:
     data = reduce(operator.add, files)
     labels = np.unique(np.concatenate([p.require_labels() for p in (data, shadow, test) if p]))
     # Only for telling copies: the run's own schema must hold nothing of the clients' data.
-    provisional = Schema.fit(files[0], labels, settings)
+    # Pixels need no scaling for that, and it is slow.
+    rough = settings.model_copy(update={"standardise": data.x.ndim == 2})
+    provisional = Schema.fit(files[0], labels, rough)
     samples = reduce(operator.add, map(provisional.encode, files))
     for_test, for_shadow, place = _set_aside(settings, samples, provisional, not test, not shadow)
     own = ~for_test & ~for_shadow

@@ -53,6 +53,7 @@ class Cycle:
             min_clients=settings.quorum,
             clients_per_round=settings.clients_per_round,
         )
+        self._strategy.sends_frozen = False
         self._settings = settings
         self._holdings = holdings
         self._run = run

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 
 from fedsieve.common.errors import RunError
 from fedsieve.common.files import Arrays, encode_stored, read_stored, write_atomically
-from fedsieve.common.messages import Offer, Revision
+from fedsieve.common.messages import Offer, Revision, pack
 from fedsieve.common.scores import Mask
 from fedsieve.common.settings import ServerSettings
 from fedsieve.common.weights import FlatModel
@@ -102,7 +102,7 @@ class Federation:
         )
         roster = Roster(
             grid,
-            offer,
+            pack(offer, FlatModel(self._cycle.model).export(["frozen"])),
             lambda number, name: self._content(self._changes[number], name),
             faulty=settings.faulty,
             deadline=settings.network.deadline,

@@ -26,6 +26,7 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
     "linear": lambda done: 1 - done,
     "constant": lambda done: 1,
 }
+_GLANCE = 1024
 
 
 def build_optimizer(
@@ -77,7 +78,8 @@ def take_step(optimizer: Optimizer, flat: FlatModel, gradient: Tensor) -> None:
 
 
 def _is_used(gradient: Tensor) -> bool:
-    return bool(gradient.numpy().any() if gradient.is_cpu else gradient.any())  # NumPy's is quicker
+    values = gradient.view(-1).numpy() if gradient.is_cpu else gradient.view(-1)  # NumPy is quicker
+    return bool(values[:_GLANCE].any() or values.any())
 
 
 def split_state(state: Any, arrays: Arrays) -> Any:

@@ -10,7 +10,7 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedsieve.common.errors import printable
-from fedsieve.common.messages import ASSESS, JOIN, REVISE, Offer, Standing, note_of, pack
+from fedsieve.common.messages import ASSESS, JOIN, REVISE, Standing, note_of
 from fedsieve.server.grids.base import BaseGrid, is_absence, node_names
 from fedsieve.server.patience import Patience
 
@@ -42,7 +42,7 @@ class Roster(BaseGrid):
     def __init__(
         self,
         grid: Grid,
-        offer: Offer,
+        offer: RecordDict,
         revision_for: Callable[[int, str], RecordDict],
         *,
         faulty: int,
@@ -52,7 +52,7 @@ class Roster(BaseGrid):
         self.standings: dict[str, Standing] = {}
         """The latest from every client that has joined, present or not."""
         self._grid = grid
-        self._offer = pack(offer)
+        self._offer = offer
         self._revision_for = revision_for
         self._faulty = faulty
         self._deadline = deadline

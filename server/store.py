@@ -137,8 +137,12 @@ class RunStore:
             write_atomically(path, manifest.model_dump_json(indent=2).encode())
             return manifest
         first = read_json(path, Manifest)
+        # Format 1 hashed pixels after scaling them. Its other fingerprints still hold.
+        compared = data.keys() - ({"data"} if first.format == 1 else set())
         changes = list(differences(first.settings, manifest.settings)) or [
-            f"the content of {name} has changed" for name in data if first.data[name] != data[name]
+            f"the content of {name} has changed"
+            for name in sorted(compared)
+            if first.data[name] != data[name]
         ]
         if changes:
             raise InputError(f"cannot resume {self.folder}: {'; '.join(changes)}")

@@ -2,12 +2,11 @@
 
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from flwr.app import DEFAULT_TTL, ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
@@ -19,18 +18,21 @@ from torch.optim.lr_scheduler import LRScheduler
 from fedsieve.common.data import Samples
 from fedsieve.common.files import Arrays
 from fedsieve.common.learner import Work
-from fedsieve.common.messages import TRAIN, pack
+from fedsieve.common.messages import TRAIN, pack, record_of
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import Recipe, default_max_faulty
 from fedsieve.common.task import Loss, device_of, usual_loss
-from fedsieve.common.weights import BUFFERS, FlatModel
+from fedsieve.common.weights import BUFFERS, FlatModel, as_tensor, blank
 from fedsieve.server.anchor import Anchor
 from fedsieve.server.grids.base import node_names
+from fedsieve.server.model_file import weights_of
 from fedsieve.server.optimizer import learning_rate, take_step
 from fedsieve.server.rules import Baseline, History, Rule, Selection, Sieve
 from fedsieve.server.validation import validate
 
 log = logging.getLogger(__name__)
+
+_LARGE_MODEL = 5_000_000
 
 
 class RoundReport(BaseModel):
@@ -56,6 +58,7 @@ class TrustedGradient(Strategy):
     `anchor` is data that the server holds, and `loss` the per-sample loss to use on it. Training
     waits for `min_clients`, and asks all clients unless `clients_per_round` is set. The config
     of a round may give `seed`, `cycle`, `run` and `ttl`. `report` describes the latest round.
+    For a model of five million parameters or more, `aggregate_train` empties the replies' arrays.
     """
 
     def __init__(
@@ -78,8 +81,10 @@ class TrustedGradient(Strategy):
         self.recipe = recipe or Recipe()
         self.min_clients = min_clients
         self.clients_per_round = clients_per_round
+        self.sends_frozen = True
+        """Whether every round carries the frozen weights. Clients that joined a run have them."""
         self.report: RoundReport | None = None
-        self._anchor = Anchor(model, anchor, loss, self.flat.export) if anchor else None
+        self._anchor = Anchor(model, anchor, loss) if anchor else None
         self._client_history: dict[str, list[float]] = {}
         self._shared_history: Tensor | None = None
         self._published: ArrayRecord | None = None
@@ -113,7 +118,8 @@ class TrustedGradient(Strategy):
             | {"round": server_round, "learning_rate": learning_rate(self.optimizer)}
         )
         self.asked = self._sample(self._await_clients(grid))
-        content = pack(self._work, self.flat.export())
+        groups = [group for group in self.flat.layout if group != "frozen" or self.sends_frozen]
+        content = pack(self._work, self.flat.pieces(groups, self._work.bits))
         ttl = config.get("ttl", DEFAULT_TTL)
         assert isinstance(ttl, int | float)
         return [Message(content, n, TRAIN, group_id=self._group, ttl=ttl) for n in self.asked]
@@ -122,9 +128,9 @@ class TrustedGradient(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         work, names = self._work, self.asked
-        examples = work.batch_size * work.local_steps
+        replies = list(replies)
         valid, rejected = validate(
-            replies, asked=names, group=self._group, examples=examples, flat=self.flat
+            replies, asked=names, group=self._group, recipe=work, flat=self.flat
         )
         report = self.report = RoundReport(
             cycle=work.cycle,
@@ -139,6 +145,10 @@ class TrustedGradient(Strategy):
         if len(valid) + len(rejected) < self.quorum or len(valid) <= self.max_faulty:
             report.unchanged = f"too few valid replies ({len(valid)}) for f = {self.max_faulty}"
         else:
+            # So that each gradient's bytes can go as soon as it is copied.
+            for reply in replies if self.flat.layout["trainable"][1][0] >= _LARGE_MODEL else ():
+                if reply.has_content():
+                    reply.content.pop("arrays", None)
             self._update({names[node]: arrays for node, arrays in valid.items()}, report)
 
         counts = ("trusted", "suspect", "rejected", "missing")
@@ -146,7 +156,7 @@ class TrustedGradient(Strategy):
         if report.unchanged:
             log.warning("The round changed nothing: %s", report.unchanged)
             return None, metrics
-        self._published = ArrayRecord(self.flat.model.state_dict())
+        self._published = record_of(weights_of(self.flat.model))
         return self._published, metrics
 
     def configure_evaluate(
@@ -225,10 +235,17 @@ class TrustedGradient(Strategy):
             nodes = sorted(nodes[index] for index in rng.permutation(len(nodes))[:size])
         return {node: names[node] for node in nodes}
 
+    def _stacked(self, replies: Collection[Arrays]) -> Tensor:
+        """Takes the gradients out of the replies, so that memory holds each only once."""
+        shape = len(replies), *self.flat.layout["trainable"][1]
+        gradients = blank(shape, self.flat.dtype, device_of(self.flat.model))
+        for row, arrays in zip(gradients, replies, strict=True):
+            row.copy_(as_tensor(arrays.pop("gradient")))
+        return gradients
+
     def _update(self, replies: dict[str, Arrays], report: RoundReport) -> None:
         names = list(replies)
-        gradients = torch.from_numpy(np.stack([arrays["gradient"] for arrays in replies.values()]))
-        selection = self.select(names, gradients.to(device_of(self.flat.model)))
+        selection = self.select(names, self._stacked(replies.values()))
         if selection.history:
             self._client_history.update(zip(names, selection.history.clients.tolist(), strict=True))
             self._shared_history = selection.history.shared

@@ -9,7 +9,8 @@ from flwr.app import Message, MetricRecord
 from fedsieve.common.errors import printable
 from fedsieve.common.files import Arrays
 from fedsieve.common.messages import arrays_of
-from fedsieve.common.weights import BUFFERS, FlatModel
+from fedsieve.common.settings import Recipe
+from fedsieve.common.weights import BUFFERS, FlatModel, as_tensor
 from fedsieve.server.grids.base import is_absence
 
 
@@ -18,7 +19,7 @@ def validate(
     *,
     asked: Collection[int],
     group: str,
-    examples: int,
+    recipe: Recipe,
     flat: FlatModel,
 ) -> tuple[dict[int, Arrays], dict[int, str]]:
     """The valid replies' arrays, in order of node id, and why each other node was rejected."""
@@ -32,25 +33,30 @@ def validate(
         try:
             if more:
                 raise ValueError("duplicate reply")
-            valid[node] = _checked(reply, group, examples, flat, current)
+            valid[node] = _checked(reply, group, recipe, flat, current)
         except ValueError as error:
             rejected[node] = printable(str(error))
     return valid, rejected
 
 
-def _checked(reply: Message, group: str, examples: int, flat: FlatModel, current: Arrays) -> Arrays:
+def _checked(
+    reply: Message, group: str, recipe: Recipe, flat: FlatModel, current: Arrays
+) -> Arrays:
     if reply.has_error():
         raise ValueError(f"client error: {reply.error.reason}")
     if reply.metadata.group_id != group:
         raise ValueError("stale reply: it answers another round")
-    layout = {name: flat.layout[name] for name in current}
-    arrays = arrays_of(reply.content, layout | {"gradient": flat.layout["trainable"]})
-    for name, array in arrays.items():
-        finite = np.isfinite(array)
-        if name in current:
-            finite |= array == current[name]  # such as a mask that holds −inf
-        if not finite.all():
+    layout = flat.layout_of(["trainable", *current], recipe.bits)
+    layout["gradient"] = layout.pop("trainable")
+    arrays = arrays_of(reply.content, layout)
+    # A sum is one quick pass. It is finite only if every value is, though it may also overflow.
+    gradient = as_tensor(arrays["gradient"])
+    if not gradient.sum().isfinite() and not gradient.isfinite().all():
+        raise ValueError("NaN or infinity in gradient")
+    for name, values in current.items():
+        if not (np.isfinite(arrays[name]) | (arrays[name] == values)).all():  # a mask may hold −inf
             raise ValueError(f"NaN or infinity in {name}")
+    examples = recipe.batch_size * recipe.local_steps
     # Batches are always full, so any other count is false. No mean is weighted by it.
     metrics = reply.content.get("metrics")
     claimed = metrics.get("num-examples") if isinstance(metrics, MetricRecord) else None

@@ -146,8 +146,7 @@ class InMemory:
             self.client_settings[name] = ClientSettings(
                 data=folder / f"{name}.npz",
                 state=folder / name,
-                model=self.parties.settings.model,
-                budget=self.parties.settings.budget,
+                **self.parties.choices_of(name),
             )
         self.mods = mods or {}
 

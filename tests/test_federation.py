@@ -37,7 +37,7 @@ def batches(monkeypatch):
     """The ids of all samples that reached each client's model in training, by cycle."""
     seen, gradient = {}, Learner.gradient
 
-    def watched(learner, work, previous=None):
+    def watched(learner, work, previous=None, **options):
         def note(outputs, y):
             seen.setdefault((learner.name, work.cycle), set()).update(
                 Samples.of(inputs.pop(), y).ids
@@ -45,7 +45,7 @@ def batches(monkeypatch):
             return loss(outputs, y)
 
         if not learner.name.startswith("client"):
-            return gradient(learner, work, previous)
+            return gradient(learner, work, previous, **options)
         inputs, loss, learner.loss = [], learner.loss, note
         with learner.flat.model.register_forward_pre_hook(lambda _, x: inputs.append(x[0])):
             result = gradient(learner, work, previous)
@@ -244,7 +244,7 @@ def other_mlp(schema):
         ("tensors", "the model differs: 1.weight is trainable float32 [128, 40] at the server"),
         ("shape", "the schema differs: the client's data has samples of shape (7,)"),
         ("label", "the schema differs: a label or value"),
-        ("version", "the version differs: the server runs 0.1.0, the client 9.9"),
+        ("version", "the version differs: the server runs 0.2.0, the client 9.9"),
     ],
 )
 def test_a_mismatch_is_refused_at_joining(tmp_path, change, named, monkeypatch, caplog):
@@ -343,3 +343,47 @@ def test_resuming_names_what_changed(tmp_path):
         resumable(tmp_path, optimizer={"name": "adam"}).run()
     with pytest.raises(InputError, match="the content of data has changed"):
         resumable(tmp_path, data=save_blobs(tmp_path / "other.npz", 1500, seed=1)).run()
+
+
+def test_sixteen_bits_halve_what_travels_and_cost_no_accuracy(tmp_path):
+    def run(bits):
+        sizes = []
+
+        def watch(message, context, honest):
+            reply = honest(message, context)
+            sizes.append(sum(m.content["arrays"].count_bytes() for m in (message, reply)))
+            return reply
+
+        mods = {"client-1": [watch], "client-2": [attack_mod(ATTACKS["nan"])]}
+        data = save_blobs(tmp_path / "data.npz", 2000, noise=0.1)
+        settings = {"rounds": 50, "training": {"bits": bits}, "audit": {"enabled": False}}
+        summary = InMemory(tmp_path / str(bits), mods=mods, data=data, **settings).run()
+        assert summary.clients["client-2"].rejected == 50
+        return sizes[0], summary.accuracy
+
+    (wide, before), (narrow, after) = run(32), run(16)
+    assert narrow == pytest.approx(wide / 2, rel=0.02)
+    assert after == pytest.approx(before, abs=0.01)
+
+
+def half_frozen(schema):
+    layers = (
+        torch.nn.Linear(40, 300).requires_grad_(False),
+        torch.nn.ReLU(),
+        torch.nn.Linear(300, 4),
+    )
+    return torch.nn.Sequential(*layers)
+
+
+def test_frozen_weights_travel_once_and_outlast_a_revision(tmp_path):
+    def watch(message, context, honest):
+        assert set(message.content["arrays"]) == {"trainable"}
+        return honest(message, context)
+
+    settings = {"data": save_blobs(tmp_path / "few.npz", 1500, noise=0.3), "audit": {"cycles": 2}}
+    run = leaky(
+        tmp_path, model="test_federation:half_frozen", mods={"client-1": [watch]}, **settings
+    )
+    summary = run.run()
+    assert summary.clients["client-1"].rejected == 0
+    assert [audit.accuracy > 0.6 for audit in summary.audits] == [True, True]

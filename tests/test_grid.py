@@ -63,7 +63,7 @@ class RawClient:
 
     def reply(self, message, content=None):
         for frame in encode(Message(content or RecordDict(), reply_to=message)):
-            self.frames.put(frame.SerializeToString())
+            self.frames.put(frame)
 
     def ending(self):
         with pytest.raises(grpc.RpcError) as error:

@@ -10,6 +10,7 @@ from sklearn.datasets import load_digits
 from support import ROOT, InMemory, fedsieve, rounds_of, save_blobs, summary_of
 
 from fedsieve.common.data import Dataset
+from fedsieve.common.data.dataset import Cells
 from fedsieve.common.errors import InputError
 from fedsieve.common.settings import LabSettings
 from fedsieve.lab.attacks import ATTACKS, View
@@ -91,7 +92,7 @@ def test_stall_cancels_the_mean_with_rows_that_differ():
 def test_partitions():
     labels, rng = np.repeat(list("abcd"), 200), np.random.default_rng(0)
     users = rng.integers(30, size=(800, 1)).astype(str)
-    data = Dataset("data", users, labels, np.arange(800), ("user",))
+    data = Dataset.table("data", {"user": Cells.of(users[:, 0])}, labels, np.arange(800))
 
     def owners(partition, clients=4):
         return deal(data, np.arange(800), partition, clients, rng)

@@ -106,7 +106,7 @@ def test_a_users_records_are_sampled_scored_and_withdrawn_together(tmp_path):
     assert parties.holdings.schema.shape == (40,)
     everyone = [parties.shadow, parties.test, *parties.clients.values()]
     for one, other in itertools.combinations(everyone, 2):
-        assert not set(one.column("who")) & set(other.column("who"))
+        assert not set(one.column("who").values) & set(other.column("who").values)
     assert not set(parties.holdings.anchor.keys) & set(shadow.keys)
     assert first.verdict == "leaking"
     assert first.sealed == shadow.sealed.sum() < len(shadow.samples) / 2

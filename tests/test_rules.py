@@ -149,7 +149,7 @@ def test_with_a_history_sieve_stays_pure_and_bounded(seed, faulty, scale, anchor
     for step in range(5):
         truth, rows = honest(seed + step, 10, 20)
         rows[:faulty] *= scale
-        before, classes = history.clients.copy(), truth[None] if anchored else None
+        before, classes = history.clients.copy(), truth[None] if anchored else ()
         selection = Sieve(faulty)(rows, classes=classes, history=history)
         np.testing.assert_array_equal(history.clients, before)
         assert selection.trusted.sum() >= 10 - faulty

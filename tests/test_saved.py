@@ -42,7 +42,7 @@ def foreign(tmp_path_factory):
 
     save("members", members)
     save("test", blobs(9000, seed=3, noise=0.6))
-    save("shadow", members, others)
+    save("shadow", members, (others[0][:900], others[1][:900]))
     save("unseen", strangers, others, **{MEMBER: np.arange(6000) < 3000})
     return folder
 
@@ -62,7 +62,7 @@ def test_known_and_unknown_membership_agree(foreign, tmp_path):
     assert unknown.auc.value == pytest.approx(known.auc.value, abs=0.1)
     assert known.calibration_error < 0.03
     assert sum(found.members for found in known.classes.values()) == 3000
-    assert list(known.true_positives) == ["0.01", "0.001"]
+    assert list(known.true_positives) == ["0.01"]  # 900 non-members cannot measure 0.1%
     for name in ("known", "unknown"):
         with (tmp_path / name / "shadow.csv").open() as file:
             posteriors = np.array([float(row["posterior"]) for row in csv.DictReader(file)])

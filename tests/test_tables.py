@@ -41,7 +41,7 @@ def save_xlsx(path):
     book = openpyxl.Workbook()
     for row in [["Sales"], [], HEADER, *ROWS[:50], [], *ROWS[50:]]:
         book.active.append(row)
-    book.create_sheet("Empty")
+    book.create_sheet("Notes", 0).append(["Exported today"])
     book.save(path)
 
 

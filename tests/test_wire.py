@@ -1,4 +1,5 @@
-import tracemalloc
+import mmap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from fedsieve.common.messages import arrays_of
 from fedsieve.common.wire.flower_private import act_as_server, set_message_id
-from fedsieve.common.wire.frames import CHUNK_BYTES, Incoming, WireError, encode
+from fedsieve.common.wire.frames import CHUNK_BYTES, Incoming, WireError, encode, parse
 from fedsieve.common.wire.grid_pb2 import Frame
 
 
@@ -27,6 +28,10 @@ def message_with(*sizes):
         "more": ArrayRecord([np.arange(3)]),
     }
     return Message(RecordDict(content), 5, "query.audit", group_id="g")
+
+
+def frames_of(message):
+    return map(Frame.FromString, encode(message))
 
 
 def decode(frames, limit=2**30):
@@ -50,30 +55,33 @@ def test_flowers_private_names_still_work():
 def test_round_trip_equals_flowers_own_serialisation(sizes):
     message = message_with(*sizes)
     expected = message_to_proto(message)
-    assert message_to_proto(decode(encode(message))) == expected == message_to_proto(message)
+    assert message_to_proto(decode(frames_of(message))) == expected == message_to_proto(message)
 
 
 def test_an_error_travels_too():
     error = Error(2, "why")
-    assert decode(encode(Message(error, reply_to=message_with()))).error == error
+    assert decode(frames_of(Message(error, reply_to=message_with()))).error == error
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def test_a_claimed_size_allocates_nothing():
-    (frame,) = encode(message_with(10))
+    (frame,) = frames_of(message_with(10))
     frame.sizes[0] = 2**29
     frame.chunk = bytes(CHUNK_BYTES)
-    tracemalloc.start()
+    before = resident_bytes()
     with pytest.raises(WireError, match="over the limit"):
         decode([frame], limit=2**20)
-    with pytest.raises(WireError, match="ended inside"):
+    with pytest.raises(WireError, match="ended inside") as caught:  # which keeps the buffer alive
         decode([frame])
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 4 * CHUNK_BYTES
+    assert caught.traceback
+    assert resident_bytes() - before < 16 * CHUNK_BYTES
 
 
 def test_a_message_cannot_be_dripped():
-    first, second, _ = encode(message_with(2 * CHUNK_BYTES))
+    first, second, _ = frames_of(message_with(2 * CHUNK_BYTES))
     with pytest.raises(WireError, match="wrong length"):
         decode([first, Frame(chunk=second.chunk[:1])])
 
@@ -89,7 +97,7 @@ def mutations(content, seed, count):
 
 
 def test_fuzzed_frames_are_decoded_or_refused():
-    (frame,) = encode(message_with(5, 0, 9))
+    (frame,) = frames_of(message_with(5, 0, 9))
     outcomes = {"decoded": 0, "refused": 0}
     for mutant in mutations(frame.SerializeToString(), 0, 20_000):
         try:
@@ -112,3 +120,11 @@ def test_fuzzed_arrays_fit_the_layout_or_are_refused():
         else:
             assert (array.dtype, array.shape) == layout["a"]
     assert 1000 < refused < 10_000
+
+
+def test_the_shortcut_for_full_chunks_is_what_protobuf_writes_and_reads():
+    message = message_with(9 * CHUNK_BYTES + 5, 3)
+    sent = list(encode(message))
+    assert sent == [Frame.FromString(frame).SerializeToString() for frame in sent]
+    for read in (parse, Frame.FromString):
+        assert message_to_proto(decode(map(read, sent), 2**30)) == message_to_proto(message)

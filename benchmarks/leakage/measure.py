@@ -33,6 +33,7 @@ class Experiment:
 
     def __init__(self, options: argparse.Namespace, seed: int) -> None:
         self.folder, self.seed = options.out / f"seed-{seed}", seed
+        self.model = options.model
         data = read_dataset(options.data, label=options.label)
         _, first = np.unique(np.reshape(data.x, (len(data), -1)), axis=0, return_index=True)
         order = np.random.default_rng(seed).permutation(first)
@@ -46,7 +47,7 @@ class Experiment:
     def run(self, name: str, changes: dict) -> tuple[RunSettings, SavedModel]:
         files = {part: f"{part}.npz" for part in ("data", "shadow", "test")}
         config, out = self.folder / f"{name}.toml", self.folder / name
-        config.write_text(tomli_w.dumps(files | {"seed": self.seed, "model": "mlp"} | changes))
+        config.write_text(tomli_w.dumps(files | {"seed": self.seed, "model": self.model} | changes))
         command = [sys.executable, "-m", "fedsieve.cli", "run", "--config", config, "--out", out]
         result = subprocess.run([*command, "--resume"], capture_output=True, text=True)
         if result.returncode not in (0, 3):
@@ -54,7 +55,8 @@ class Experiment:
         return load_settings(RunSettings, config, {}), SavedModel.read(out)
 
     def attacker(self, settings: RunSettings) -> Attacker:
-        holdings, method = share_out(settings).holdings, settings.method(0)
+        parties = share_out(settings)
+        holdings, method = parties.holdings, parties.settings.method(0)
         # One learner with all the clients' batches and noise trains as they do together.
         recipe = method.recipe.model_copy(
             update={
@@ -70,7 +72,7 @@ class Experiment:
         settings, saved = self.run(name, changes)
         summary, own = saved.summary, self.parts["data"]
         informed = self.attacker(settings) if "remedy" in changes or "rounds" in changes else None
-        target = confidence(saved.build(settings.model, plain.schema), plain.pool)
+        target = confidence(saved.build(saved.note.model, plain.schema), plain.pool)
         place = np.arange(len(plain.pool))
         member, judged = place < len(own), place < 2 * len(own)
         gone = np.zeros_like(member)
@@ -108,6 +110,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--label")
+    parser.add_argument("--model", default="mlp")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     for name, count in {"members": 3000, "shadow": 6000, "test": 10_000}.items():
         parser.add_argument(f"--{name}", type=int, default=count)

@@ -72,8 +72,16 @@ def read_workbook(path: Path) -> Sheet:
             sheet.reset_dimensions()  # some programs store wrong ones
             if sheet.sheet_state == "visible" and (lines := _lines(enumerate(sheet.values, 1))):
                 sheets[sheet.title] = lines
-    if len(sheets) > 1:
-        raise InputError(f"{path} has data on several sheets ({', '.join(sheets)}): keep only one")
+    # A sheet of notes has no rows of several cells.
+    tables = {
+        title: lines
+        for title, lines in sheets.items()
+        if sum(len(list(filter(None, cells))) > 1 for cells in lines.values()) > 1
+    }
+    if len(sheets := tables or sheets) > 1:
+        raise InputError(
+            f"{path} has tables on several sheets ({', '.join(sheets)}): keep only one"
+        )
     lines = next(iter(sheets.values()), {})
     width = max(map(len, lines.values()), default=0)
     return Sheet({line: cells + [""] * (width - len(cells)) for line, cells in lines.items()})

@@ -1,13 +1,14 @@
 """Cuts a Flower message into frames and joins it again. See grid.proto."""
 
-import io
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from flwr.app import Array, ArrayRecord, Message, RecordDict
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto.message_pb2 import Message as MessageProto
 
+from fedsieve.common.wire.buffers import gathered
 from fedsieve.common.wire.grid_pb2 import Frame
 
 SERVICE, METHOD = "fedsieve.Grid", "Connect"
@@ -33,7 +34,27 @@ class WireError(ValueError):
     """Frames that break the protocol or its limits."""
 
 
-def encode(message: Message) -> Iterator[Frame]:
+@dataclass(frozen=True)
+class FullChunk:
+    """A frame with only a full chunk, as most are. It is read where it lies."""
+
+    chunk: memoryview
+    header = b""
+    sizes = ()
+
+
+AnyFrame = Frame | FullChunk
+
+
+def parse(serialized: bytes) -> AnyFrame:
+    prefix = _chunk_prefix(CHUNK_BYTES)
+    if len(serialized) == len(prefix) + CHUNK_BYTES and serialized.startswith(prefix):
+        return FullChunk(memoryview(serialized)[len(prefix) :])
+    return Frame.FromString(serialized)
+
+
+def encode(message: Message) -> Iterator[bytes]:
+    """Serialised frames."""
     arrays = _arrays(message)
     hollow = message
     if arrays:
@@ -46,20 +67,32 @@ def encode(message: Message) -> Iterator[Frame]:
         hollow = Message(content=content, metadata=message.metadata)  # type: ignore[call-overload]
     header = message_to_proto(hollow).SerializeToString()
     chunks = _chunks([array.data for array in arrays])
-    yield Frame(header=header, sizes=[len(a.data) for a in arrays], chunk=next(chunks, b""))
-    for chunk in chunks:
-        yield Frame(chunk=chunk)
+    first = Frame(header=header, sizes=[len(array.data) for array in arrays]).SerializeToString()
+    yield _with_chunk(first, next(chunks, []))
+    for pieces in chunks:
+        yield _with_chunk(b"", pieces)
+
+
+def _with_chunk(frame: bytes, pieces: list[memoryview]) -> bytes:
+    """A field may be appended to a serialised message. Protobuf would copy it three times more."""
+    return b"".join([frame, _chunk_prefix(sum(map(len, pieces))), *pieces])
+
+
+@lru_cache(maxsize=256)
+def _chunk_prefix(size: int) -> bytes:
+    """The field's tag and length, as protobuf writes them."""
+    return Frame(chunk=bytes(size)).SerializeToString()[: -size or None]
 
 
 @dataclass(frozen=True)
 class Incoming:
-    """A message whose header has arrived. Nothing is allocated for its arrays until `finish`."""
+    """A message whose header has arrived. Its arrays take memory only as they follow."""
 
     hollow: Message
-    first: Frame
+    first: AnyFrame
 
     @classmethod
-    def start(cls, first: Frame, max_bytes: int) -> "Incoming":
+    def start(cls, first: AnyFrame, max_bytes: int) -> "Incoming":
         if len(first.header) > MAX_HEADER_BYTES or len(first.sizes) > MAX_ARRAYS:
             raise WireError("the header is over the limit")
         size = len(first.header) + sum(first.sizes)
@@ -79,21 +112,26 @@ class Incoming:
             raise WireError("malformed header: a key is repeated")
         return cls(hollow, first)
 
-    def finish(self, frames: Iterator[Frame]) -> Message:
+    def finish(self, frames: Iterator[AnyFrame]) -> Message:
         chunks = self._checked_chunks(frames)
         rest = memoryview(next(chunks))
-        for array, size in zip(_arrays(self.hollow), self.first.sizes, strict=True):
-            data = io.BytesIO()  # grows in place, and gives up its bytes without a copy
-            while data.tell() < size:
+
+        def pieces(size: int) -> Iterator[memoryview]:
+            nonlocal rest
+            while size:
                 rest = rest or memoryview(next(chunks))
-                rest = rest[data.write(rest[: size - data.tell()]) :]
-            array.data = data.getvalue()
+                piece, rest = rest[:size], rest[size:]
+                size -= len(piece)
+                yield piece
+
+        for array, size in zip(_arrays(self.hollow), self.first.sizes, strict=True):
+            array.data = gathered(pieces(size), size)
         return self.hollow
 
-    def _checked_chunks(self, frames: Iterator[Frame]) -> Iterator[bytes]:
+    def _checked_chunks(self, frames: Iterator[AnyFrame]) -> Iterator[bytes | memoryview]:
         """Chunks must be full, or a peer could send a message one byte at a time."""
         due = sum(self.first.sizes)
-        frame: Frame | None = self.first
+        frame: AnyFrame | None = self.first
         while frame is not None:
             chunk = frame.chunk
             if len(chunk) != min(due, CHUNK_BYTES) or (frame is not self.first and frame.header):
@@ -113,7 +151,7 @@ def _hollow(record: ArrayRecord) -> ArrayRecord:
     return ArrayRecord({key: Array(a.dtype, a.shape, a.stype, b"") for key, a in record.items()})
 
 
-def _chunks(blocks: list[bytes]) -> Iterator[bytes]:
+def _chunks(blocks: list[bytes]) -> Iterator[list[memoryview]]:
     pieces: list[memoryview] = []
     room = CHUNK_BYTES
     for block in blocks:
@@ -123,7 +161,7 @@ def _chunks(blocks: list[bytes]) -> Iterator[bytes]:
             pieces.append(piece)
             room -= len(piece)
             if not room:
-                yield b"".join(pieces)
+                yield pieces
                 pieces, room = [], CHUNK_BYTES
     if pieces:
-        yield b"".join(pieces)
+        yield pieces

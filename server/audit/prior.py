@@ -12,7 +12,7 @@ from fedsieve.server.audit.verdict import Bounds
 
 _TAILS = (0.2, 0.1, 0.05)
 _MAX_IMPURITY = 0.08
-_MAX_STANDARD_ERROR = 0.05
+_MAX_STANDARD_ERROR = 0.04
 _MAX_DRIFT = 0.05
 
 

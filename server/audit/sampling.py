@@ -8,7 +8,7 @@ from fedsieve.common.scores import Mask
 from fedsieve.common.settings import AuditSettings
 from fedsieve.server.audit.shadow import Shadow
 
-_SHARED_FOLDS, _SHARED_REPEATS = 3, 2
+_SHARED_FOLDS, _SHARED_REPEATS = 4, 2
 
 
 def sample_shadow(shadow: Shadow, settings: AuditSettings, rng: np.random.Generator) -> Mask:

@@ -17,8 +17,14 @@ from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.settings import MAX_CLIENTS
 from fedsieve.common.wire.certificates import Bundle, name_in
 from fedsieve.common.wire.flower_private import act_as_server, set_message_id
-from fedsieve.common.wire.frames import CHANNEL_OPTIONS, METHOD, SERVICE, WELCOME
-from fedsieve.common.wire.grid_pb2 import Frame
+from fedsieve.common.wire.frames import (
+    CHANNEL_OPTIONS,
+    METHOD,
+    SERVICE,
+    WELCOME,
+    AnyFrame,
+    parse,
+)
 from fedsieve.common.wire.nodes import node_id
 from fedsieve.server.grids.admission import Admission
 from fedsieve.server.grids.base import RUN_ID, BaseGrid
@@ -54,8 +60,8 @@ class GrpcGrid(BaseGrid):
         self._ending = grpc.StatusCode.UNAVAILABLE, "the server stopped"
         self._failure: str | None = None
 
-        handler = grpc.stream_stream_rpc_method_handler(
-            self._connect, Frame.FromString, Frame.SerializeToString
+        handler: grpc.RpcMethodHandler[AnyFrame, bytes] = grpc.stream_stream_rpc_method_handler(
+            self._connect, parse
         )
         self._server = grpc.server(
             ThreadPoolExecutor(2 * MAX_CLIENTS),
@@ -124,7 +130,9 @@ class GrpcGrid(BaseGrid):
         with self._lock:
             return {node: entry for node, entry in self._links.items() if not entry[0].ending}
 
-    def _connect(self, frames: Iterator[Frame], context: grpc.ServicerContext) -> Iterator[Frame]:
+    def _connect(
+        self, frames: Iterator[AnyFrame], context: grpc.ServicerContext
+    ) -> Iterator[bytes]:
         link = self._admit(context)
         if not context.add_callback(
             lambda: link.end(grpc.StatusCode.UNAVAILABLE, "the connection was lost")

@@ -10,8 +10,7 @@ from flwr.app import Error, Message
 from flwr.common.constant import ErrorCode
 
 from fedsieve.common.errors import printable
-from fedsieve.common.wire.frames import Incoming, WireError, encode
-from fedsieve.common.wire.grid_pb2 import Frame
+from fedsieve.common.wire.frames import AnyFrame, Incoming, WireError, encode
 from fedsieve.server.grids.mailbox import Mailbox
 
 log = logging.getLogger(__name__)
@@ -57,11 +56,12 @@ class Link:
         # A client that has stopped reading would otherwise hold its thread and messages for ever.
         self._cancel.start()
 
-    def outgoing(self) -> Iterator[Frame]:
+    def outgoing(self) -> Iterator[bytes]:
         while (message := self._outbox.get()) and not self.ending:
             yield from encode(message)
+            del message  # or its weights would stay in memory until the next
 
-    def receive(self, frames: Iterator[Frame]) -> None:
+    def receive(self, frames: Iterator[AnyFrame]) -> None:
         """Deliver replies until the stream ends."""
         latest = ""
         try:

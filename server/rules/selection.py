@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedsieve.common.scores import Floats, Mask
+from fedsieve.common.weights import blank
 
 OUTLIER = "outlier"
 BY_RANK = "left out by rank"
@@ -72,7 +73,11 @@ def select(
     weights = torch.from_numpy(trust * scales / max(1, trust.sum())).to(gradients)
     chosen = torch.from_numpy(trusted).to(gradients.device)
     if np.isfinite(deviations).all():
-        mean = weights @ gradients
+        mean = torch.mv(
+            gradients.detach().T,
+            weights,
+            out=blank(gradients.shape[1:], weights.dtype, weights.device),
+        )
     else:  # zero times NaN is NaN
         mean = weights[chosen] @ gradients[chosen]
     far = _OUTLIER_FACTOR * np.median(deviations[trusted]) if trusted.any() else 0

@@ -1,10 +1,13 @@
 """The default rule. docs/selection.md explains each step."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from fedsieve.common.scores import Floats, Mask
@@ -12,6 +15,8 @@ from fedsieve.common.settings import default_max_faulty
 from fedsieve.server.rules.evidence import COLUMNS, shrinking, weigh
 from fedsieve.server.rules.gram import gram_matrix
 from fedsieve.server.rules.selection import History, Selection, check_input, select
+
+_pools = cache(ThreadpoolController)
 
 
 @dataclass(frozen=True)
@@ -39,14 +44,15 @@ class Sieve:
         *,
         anchor: Tensor | None = None,
         history: History | None = None,
-        classes: Tensor | None = None,
+        classes: Tensor | Iterable[Tensor] = (),
     ) -> Selection:
-        """With a history, the anchor is used class by class: `classes` is (k, d)."""
+        """With a history, the anchor is used class by class: `classes` is (k, d), or in parts."""
         check_input(gradients, anchor)
         count = len(gradients)
         faulty = self._faulty_among(count)
-        anchors = classes if history else None if anchor is None else anchor[None]
-        gram = gram_matrix(gradients, gradients[:0] if anchors is None else anchors)
+        if not history:
+            classes = () if anchor is None else anchor[None]
+        gram = gram_matrix(gradients, [classes] if isinstance(classes, Tensor) else classes)
         usable = gram.diagonal() < 1e300  # excludes NaN, and leaves room for sums
         if not usable[count:].all():
             raise ValueError("the anchor is not finite")
@@ -64,7 +70,9 @@ class Sieve:
             trust[rows] = _best_subset(gram, scales[rows], faulty)
         else:
             class_leads = 0.0 if history.shared is None else history.shared.numpy()
-            weighing = weigh(gram, limit, faulty, history.clients[rows], class_leads)
+            # The matrices are small, and NumPy's threads would fight torch's for the cores.
+            with _pools().limit(limits=1, user_api="blas"):
+                weighing = weigh(gram, limit, faulty, history.clients[rows], class_leads)
             history = History(history.clients.copy(), torch.from_numpy(weighing.class_leads))
             reasons = np.full(count, "", dtype=object)
             trust[rows], scales[rows] = weighing.trust, weighing.scales
