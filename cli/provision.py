@@ -40,7 +40,10 @@ def provision(out: Path, hosts: Sequence[str], config: Path | None, flags: dict[
     write_npz(out / "server" / "shadow.npz", parties.shadow)
     write_npz(out / "server" / "test.npz", parties.test)
     shared = parties.settings.model_dump(
-        mode="json", include=ServerSettings.model_fields.keys() - {"reader"}, exclude_defaults=True
+        mode="json",
+        include=ServerSettings.model_fields.keys() - {"reader"},
+        exclude_unset=True,
+        exclude_none=True,
     )
     classes = parties.holdings.schema.classes
     shared |= {"shadow": "shadow.npz", "test": "test.npz"}

@@ -34,12 +34,12 @@ _FOR_NUMBERS = {"optimizer": _adam(0.004)}
 
 
 def settled(settings: T, schema: Schema) -> T:
-    """With `model = "auto"` replaced. A model or optimizer that is named gets no preset."""
+    """With `model = "auto"` replaced. A model or optimizer that is given gets no preset."""
     given = settings.model_dump(exclude_unset=True)
     preset = {} if schema.classes else dict(_FOR_NUMBERS)
     if settings.model == "auto":
         preset |= _PRESETS[schema.kind]
         given.pop("model", None)
-    if "name" in given.get("optimizer", {}):
+    if given.get("optimizer", {}).keys() - {"schedule"}:
         preset.pop("optimizer", None)
     return settings.model_validate(merged(preset, given))

@@ -79,7 +79,9 @@ def share_out(settings: RunSettings) -> Parties:
     if len(files) == 1:
         rng = generator(settings.seed, "partition")
         owner = deal(data[own], place[own], settings.partition, settings.clients, rng)
-    clients = {f"client-{i + 1}": data[own][owner == i] for i in range(settings.clients)}
+    clients = {
+        f"client-{i + 1}": data[np.flatnonzero(own)[owner == i]] for i in range(settings.clients)
+    }
     for (name, part), path in zip(clients.items(), paths if len(paths) > 1 else (), strict=False):
         if not part:
             raise InputError(

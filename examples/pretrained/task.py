@@ -32,4 +32,4 @@ def dataset(path: Path) -> tuple[torch.Tensor, list[str]]:
 
 
 def head(schema: Schema) -> nn.Module:
-    return nn.Linear(schema.shape[0], schema.outputs)
+    return nn.Sequential(nn.Linear(schema.shape[0], 128), nn.ReLU(), nn.Linear(128, schema.outputs))

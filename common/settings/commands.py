@@ -1,0 +1,193 @@
+"""The settings that each command takes."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from fedsieve.common.settings.sections import (
+    DEVICES,
+    MAX_CLIENTS,
+    AuditSettings,
+    ColumnKind,
+    Input,
+    Method,
+    NetworkSettings,
+    OptimizerSettings,
+    Partition,
+    PrivateRecipe,
+    Recipe,
+    RemedySettings,
+    RuleSettings,
+    Section,
+    default_max_faulty,
+)
+
+
+class PartySettings(Section):
+    """What each party chooses for itself."""
+
+    model: str = "auto"
+    loss: str = "auto"
+    reader: str | None = None
+    label: str | None = None
+    ignore: list[str] = []
+    day_first: bool | None = None
+
+
+class DeviceSettings(Section):
+    device: str = Field("cpu", pattern=DEVICES)
+
+
+class SchemaSettings(PartySettings):
+    """What the server says of the data, beyond what its own shows."""
+
+    task: Literal["auto", "classification", "regression"] = "auto"
+    classes: list[str | int] = []
+    columns: dict[str, ColumnKind] = {}
+    user: str | None = None
+    image_size: int | None = Field(None, ge=5, le=1024)
+    standardise: bool = True
+
+
+class BudgetSettings(Section):
+    budget: float = Field(0.2, ge=0, le=0.5)
+
+
+class ClientSettings(PartySettings, DeviceSettings, BudgetSettings):
+    data: Input
+    state: Path
+
+
+class ClientProcessSettings(ClientSettings):
+    attack: str | None = None
+
+
+class AuditedSettings(SchemaSettings, DeviceSettings):
+    """What an audit needs: the server's data, and how the model is trained."""
+
+    shadow: Input | None = None
+    test: Input | None = None
+    rounds: PositiveInt = 1000
+    seed: NonNegativeInt = 0
+    training: Recipe = Recipe()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    remedy: RemedySettings = RemedySettings()
+    audit: AuditSettings = AuditSettings()
+
+    def method(self, cycle: int) -> Method:
+        remedy = self.remedy.name if cycle >= self.remedy.after else "none"
+        private = {"noise_multiplier", "max_grad_norm"} if remedy == "dp-sgd" else set()
+        return Method(
+            model=self.model,
+            loss=self.loss,
+            device=self.device,
+            rounds=self.rounds,
+            seed=self.seed,
+            recipe=PrivateRecipe(**dict(self.training), **self.remedy.model_dump(include=private)),
+            optimizer=self.optimizer,
+            temperature=self.remedy.temperature if remedy == "sgld" else 0,
+        )
+
+
+class ModelAuditSettings(AuditedSettings):
+    """For `fedsieve audit`."""
+
+    shadow: Input
+    members: Input | None = None
+
+
+class ServerSettings(AuditedSettings):
+    clients: int = Field(5, ge=1, le=MAX_CLIENTS)
+    clients_per_round: PositiveInt | None = None
+    max_faulty: NonNegativeInt | None = None
+    strategy: str = "trusted-gradient"
+    rule: RuleSettings = RuleSettings()
+    network: NetworkSettings = NetworkSettings()
+
+    @property
+    def faulty(self) -> int:
+        """f: how many clients may be hostile."""
+        return default_max_faulty(self.clients) if self.max_faulty is None else self.max_faulty
+
+    @property
+    def quorum(self) -> int:
+        return 2 * self.faulty + 1
+
+    @model_validator(mode="after")
+    def _can_reach_the_quorum(self) -> Self:
+        asked = min(self.clients, self.clients_per_round or self.clients)
+        if asked < self.quorum:
+            raise ValueError(
+                f"max_faulty = {self.faulty} needs {self.quorum} clients in each round, "
+                f"but there are {asked}"
+            )
+        if self.rule.keep and self.rule.keep > asked:
+            raise ValueError(f"rule.keep = {self.rule.keep}, but a round has {asked} clients")
+        return self
+
+
+class RunSettings(ServerSettings, BudgetSettings):
+    """A whole federation on one machine."""
+
+    data: Annotated[list[Input], Field(min_length=2)] | Input
+    """One path to share out, or one for each client."""
+    partition: Partition = "iid"
+    attack: str | None = None
+    attackers: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _counts_the_paths(cls, values: Any) -> Any:
+        paths = values.get("data")
+        if not isinstance(paths, list | tuple) or not paths:
+            return values
+        if len(paths) == 1:
+            return values | {"data": paths[0]}
+        if values.get("clients", len(paths)) != len(paths) or "partition" in values:
+            raise ValueError("with a data path for each client, omit clients and partition")
+        return values | {"clients": len(paths)}
+
+    @model_validator(mode="after")
+    def _has_room_for_attackers(self) -> Self:
+        if self.attackers and not self.attack:
+            raise ValueError("attackers needs an attack")
+        if self.attack and (self.attackers or 1) >= self.clients:
+            raise ValueError("at least one client must be honest")
+        return self
+
+
+class LabSettings(SchemaSettings):
+    """A sweep: every rule meets every attack, on every partition, with every seed."""
+
+    data: Input
+    test: Input
+    rules: list[RuleSettings] = Field([RuleSettings()], min_length=1)
+    attacks: list[str] = Field(["none"], min_length=1)
+    partitions: list[Partition] = Field(["iid"], min_length=1)
+    seeds: list[NonNegativeInt] = Field([0], min_length=1)
+    clients: int = Field(20, ge=3, le=MAX_CLIENTS)
+    attackers: PositiveInt = 4
+    rounds: PositiveInt = 300
+    anchor_classes: list[str | int] = []
+    training: Recipe = Recipe()
+    optimizer: OptimizerSettings = OptimizerSettings()
+
+    @field_validator("rules", mode="before")
+    @classmethod
+    def _names_are_rules(cls, rules: Any) -> Any:
+        if not isinstance(rules, list):
+            return rules
+        return [{"name": rule} if isinstance(rule, str) else rule for rule in rules]
+
+    @model_validator(mode="after")
+    def _honest_majority(self) -> Self:
+        if 2 * self.attackers >= self.clients:
+            raise ValueError("attackers must be under half of the clients")
+        return self
