@@ -67,7 +67,7 @@ def write_folder(path: Path, count: int) -> None:
 
 def encode(path: Path) -> None:
     data = read_dataset(path)
-    Schema.fit(data[:2000], data.labels[:2000]).encode(data)
+    Schema.fit(data[:2000], np.unique(data.labels)).encode(data)
 
 
 def commands(folder: Path) -> None:
