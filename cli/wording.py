@@ -90,7 +90,7 @@ def audit_table(summary: Summary) -> Table:
     metric = next(iter(summary.audits[0].metrics or {}))
     heads = [
         "Audit",
-        f"Test {METRIC_NAMES[metric]}",
+        "Accuracy" if metric == "accuracy" else f"Test {METRIC_NAMES[metric]}",
         "Prior",
         "Leakage",
         "Bounds",
