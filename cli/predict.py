@@ -14,6 +14,7 @@ from fedsieve.common.metrics import predictions
 from fedsieve.common.plugins import name_of
 from fedsieve.common.scores import Floats
 from fedsieve.common.spreadsheet import write_csv
+from fedsieve.server.records import RELEASED
 from fedsieve.server.saved import SavedModel
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class Predictor:
         self._saved = saved = SavedModel.read(Path(run))
         if not saved.note:
             raise InputError(f"{saved.path} was not written by fedsieve, so its inputs are unknown")
-        if saved.note.verdict not in ("passed", "skipped"):
+        if saved.note.verdict not in RELEASED:
             log.warning(
                 "Warning: this model was not released: its audit was %s.", saved.note.verdict
             )

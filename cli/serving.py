@@ -93,12 +93,7 @@ def _describe(settings: ServerSettings, holdings: Holdings) -> None:
     log.info(
         "%d clients, of which %d may be hostile. The server holds %d shadow (%d sealed), %d anchor "
         "and %d test samples.",
-        *(
-            settings.clients,
-            settings.faulty,
-            len(shadow.samples),
-            len(shadow.samples_of(shadow.sealed)),
-        ),
+        *(settings.clients, settings.faulty, len(shadow.samples), shadow.count_of(shadow.sealed)),
         *(len(holdings.anchor), len(holdings.test)),
     )
     schema = holdings.schema

@@ -72,9 +72,10 @@ class Learner:
     def _private(self, work: Work) -> list[Tensor]:
         """DP-SGD. The divisor is the expected batch size, since the real one is a secret."""
         rows, limit = poisson_batch(len(self.samples), work.batch_size), work.max_grad_norm
-        sums = [torch.zeros_like(parameter) for parameter in self.flat.trainable]
         if len(rows):
             sums = clipped_sum(self.flat, lambda: self._losses(rows), limit)
+        else:
+            sums = [torch.zeros_like(parameter) for parameter in self.flat.trainable]
         spread, size = work.noise_multiplier * limit, min(work.batch_size, len(self.samples))
         return [noise_like(total).mul_(spread).add_(total).div_(size) for total in sums]
 

@@ -69,10 +69,8 @@ def build_model(name: str, schema: Schema, *seed: int | str, device: str = "cpu"
 @contextmanager
 def seeded(*key: int | str) -> Iterator[None]:
     """Fix torch's randomness for a block, without disturbing the caller's."""
-    generators = [
-        torch.default_generator,
-        *torch.cuda.default_generators,
-    ]  # none until CUDA is used
+    # CUDA has no generators until it is first used.
+    generators = [torch.default_generator, *torch.cuda.default_generators]
     states = [generator.get_state() for generator in generators]
     for generator in generators:
         generator.manual_seed(derive_seed(*key))
@@ -96,10 +94,10 @@ def batch_of(x: Array, rows: NDArray[np.int64] | slice, device: torch.device) ->
     return torch.from_numpy(np.asarray(x[rows])).to(device)
 
 
-def use_threads(model: nn.Module, available: int) -> None:
+def use_threads(model: nn.Module) -> None:
     """A small model's operations take less time than handing them to other threads would."""
-    small = sum(parameter.numel() for parameter in model.parameters()) < _MIN_SIZE_FOR_THREADS
-    torch.set_num_threads(1 if small else available)
+    if sum(parameter.numel() for parameter in model.parameters()) < _MIN_SIZE_FOR_THREADS:
+        torch.set_num_threads(1)
 
 
 def check_fit(model: nn.Module, samples: Samples, loss: Loss) -> None:

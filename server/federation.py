@@ -269,7 +269,7 @@ class Federation:
         # The median, since a hostile client may claim any count.
         counts = [progress.standings[name].samples for name in progress.holders]
         own = int(len(counts) * np.median(counts or [0]))
-        planted = len(self._shadow.samples_of(self._shadow.holder != NOBODY))
+        planted = self._shadow.count_of(self._shadow.holder != NOBODY)
         return References(
             self._store.state,
             settings.method(progress.cycle),

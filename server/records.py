@@ -13,6 +13,7 @@ from fedsieve.server.audit.verdict import Verdict
 from fedsieve.server.strategy import RoundReport
 
 Outcome = Verdict | Literal["skipped"]
+RELEASED = ("passed", "skipped")
 
 
 class Manifest(BaseModel):
@@ -147,7 +148,7 @@ class Summary(Measured):
 
     @property
     def released(self) -> bool:
-        return self.verdict in ("passed", "skipped")
+        return self.verdict in RELEASED
 
     @property
     def model_file(self) -> str:

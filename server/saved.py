@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
@@ -113,7 +112,7 @@ def audit_saved(
         raise InputError(f"{data.source} has under 4 different samples")
 
     model, run = saved.build(settings.model, schema, settings.device), saved.summary
-    use_threads(model, torch.get_num_threads())
+    use_threads(model)
     check_fit(model, shadow.samples, find_loss(settings.loss))
     cycle = max(0, len(run.audits) - 1) if run else settings.remedy.after
     references = References(cache, settings.method(cycle), schema, clients=1, members=1)

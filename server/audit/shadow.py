@@ -60,6 +60,10 @@ class Shadow:
     def samples_of(self, units: Mask) -> Samples:
         return self.samples[units[self.samples.units.index]]
 
+    def count_of(self, units: Mask) -> int:
+        """How many samples they have."""
+        return int(units[self.samples.units.index].sum())
+
     def planted_at(self, holders: int, seed: int) -> Self:
         """Deal the members out, so that each holder gets as many sealed ones as the others."""
         assert self.member is not None

@@ -1,4 +1,4 @@
-"""Inner products of gradients: all that `Sieve` needs of it."""
+"""Inner products of gradients: all that `Sieve` needs to judge them."""
 
 from collections.abc import Iterable
 from itertools import pairwise
