@@ -8,7 +8,9 @@ x-party: &party
   read_only: true
   tmpfs: [/tmp]
   cap_drop: [ALL]
-  environment: {OMP_NUM_THREADS: "1"}  # the parties share this machine's cores
+  environment:
+    OMP_NUM_THREADS: "1"  # the parties share this machine's cores
+    no_grpc_proxy: server  # Docker passes an office's proxy on, which cannot reach this network
 
 x-client: &client
   <<: *party

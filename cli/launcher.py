@@ -18,6 +18,7 @@ from pydantic import BaseModel
 
 from fedsieve.cli.console import show_logs
 from fedsieve.common.errors import InputError, RunError
+from fedsieve.common.open_files import allow_open_files
 from fedsieve.common.settings import ClientProcessSettings
 
 _MAX_RESTARTS = 3
@@ -50,6 +51,7 @@ def main() -> None:
 
 def _supervise(plan: Plan) -> None:
     """Restart a client that is killed. Return when `run` dies or a client fails by itself."""
+    allow_open_files(len(plan.clients))
     running: dict[int, tuple[BaseProcess, LocalClient, int]] = {}
 
     def start(client: LocalClient, restarts: int) -> None:

@@ -12,8 +12,10 @@ from flwr.serverapp import Grid
 from fedsieve.cli.console import TIMESTAMP, show_logs
 from fedsieve.cli.progress import live_progress
 from fedsieve.cli.summary import close_run
+from fedsieve.common.errors import InputError
+from fedsieve.common.open_files import allow_open_files
 from fedsieve.common.presets import settled
-from fedsieve.common.settings import ServerSettings
+from fedsieve.common.settings import MAX_CLIENTS, ServerSettings
 from fedsieve.common.wire.certificates import Bundle
 from fedsieve.server import GrpcGrid, server_app
 from fedsieve.server.federation import Federation
@@ -68,6 +70,11 @@ def serve(
     on_verdict: Callable[[], object] = lambda: None,
 ) -> int:
     """Conduct the run to its end, and give the exit status."""
+    if (room := allow_open_files(MAX_CLIENTS)) < settings.clients:
+        raise InputError(
+            f"this machine's limit on open files leaves room for {room} clients, not "
+            f"{settings.clients}: raise the hard limit that `ulimit -Hn` shows"
+        )
     federation = prepare(settings, holdings, store)
     with GrpcGrid(address, certificates, max_reply_bytes=federation.max_reply_bytes) as grid:
         on_listening(grid)

@@ -1,6 +1,7 @@
 """Runs a ClientApp against a `GrpcGrid`, reconnecting until the run is over."""
 
 import contextlib
+import ipaddress
 import logging
 import queue
 import random
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import grpc
-from flwr.app import Context, Message, RecordDict, UserConfig
+from flwr.app import Context, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 
 from fedsieve.common.errors import InputError, RunError, printable
@@ -41,7 +42,7 @@ _OPTIONS = (*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
 def connect(
     app: ClientApp,
     address: str,
-    certificates: Path,
+    certificates: str | Path,
     *,
     node_config: UserConfig | None = None,
     give_up_after: float = 86_400,
@@ -58,9 +59,11 @@ def connect(
     credentials = grpc.ssl_channel_credentials(bundle.authority, bundle.key, bundle.certificate)
     config = {**(node_config or {}), "name": bundle.name}
     context = Context(0, node_id(bundle.name), config, RecordDict(), {})
+    # gRPC would send even this machine's own address to the proxy that the environment names.
+    options = (*_OPTIONS, ("grpc.enable_http_proxy", int(not _is_loopback(host))))
     pause, reached, complaint = _FIRST_PAUSE, time.monotonic(), None
     while True:
-        with grpc.secure_channel(address, credentials, _OPTIONS) as channel:
+        with grpc.secure_channel(address, credentials, options) as channel:
             stream = _Stream(channel)
             try:
                 stream.serve(app, context)
@@ -88,7 +91,7 @@ def connect(
 class _Stream:
     def __init__(self, channel: grpc.Channel) -> None:
         self.admitted = self.answered = False
-        self._replies: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
         method: grpc.StreamStreamMultiCallable[bytes, AnyFrame] = channel.stream_stream(
             f"/{SERVICE}/{METHOD}", None, parse
         )
@@ -102,7 +105,7 @@ class _Stream:
             message = Incoming.start(first, MAX_MESSAGE_BYTES).finish(self._call)
             context.run_id = message.metadata.run_id
             reply = answer(app, message, context)
-            self._replies.put(reply)
+            self._replies.put(encode(reply))
             self.answered = True
             if reply.has_error() and reply.error.code == MISMATCH:
                 self._flush()
@@ -119,8 +122,15 @@ class _Stream:
                 pass
 
     def _outgoing(self) -> Iterator[bytes]:
-        while reply := self._replies.get():
-            yield from encode(reply)
+        while frames := self._replies.get():
+            yield from frames
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower().removesuffix(".") == "localhost"
 
 
 def _raise_if_refused(

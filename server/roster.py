@@ -11,7 +11,8 @@ from flwr.serverapp import Grid
 
 from fedsieve.common.errors import printable
 from fedsieve.common.messages import ASSESS, JOIN, REVISE, Standing, note_of
-from fedsieve.server.grids.base import BaseGrid, is_absence, node_names
+from fedsieve.server.grids.base import EXPIRED, MailboxGrid, NamedGrid, is_absence
+from fedsieve.server.grids.names import NodeNames
 from fedsieve.server.patience import Patience
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class _Request:
     expires: float
 
 
-class Roster(BaseGrid):
+class Roster(NamedGrid):
     """Enrols each client in the background: it joins, then applies each revision that it lacks.
 
     A client that leaves must enrol again, and one that owes a reply is sent nothing more.
@@ -52,6 +53,7 @@ class Roster(BaseGrid):
         self.standings: dict[str, Standing] = {}
         """The latest from every client that has joined, present or not."""
         self._grid = grid
+        self._names = NodeNames()
         self._offer = offer
         self._revision_for = revision_for
         self._faulty = faulty
@@ -122,13 +124,14 @@ class Roster(BaseGrid):
         for reply in replies:
             request = self._requests.pop(reply.metadata.reply_to_message_id, None)
             if request and is_absence(reply):
-                self._applied.pop(request.node, None)
+                if reply.error.code not in EXPIRED:  # one that is only slow need not join again
+                    self._applied.pop(request.node, None)
             elif request and request.kind in (JOIN, REVISE, ASSESS):
                 self._note_standing(request, reply)
         return replies
 
     def wait(self, message_ids: Collection[str], timeout: float) -> None:
-        if isinstance(self._grid, BaseGrid):
+        if isinstance(self._grid, MailboxGrid):
             self._grid.wait(message_ids, timeout)
         else:
             time.sleep(min(timeout, _FOREIGN_POLL))
@@ -162,7 +165,7 @@ class Roster(BaseGrid):
         return replies
 
     def _refresh(self) -> None:
-        before, self._connected = self._connected, node_names(self._grid)
+        before, self._connected = self._connected, self._names.of(self._grid)
         for node in before.keys() - self._connected.keys():
             log.warning("%s left", before[node])
         self.pull_messages(self._requests)  # a late gradient is stale, and is dropped here

@@ -24,7 +24,7 @@ from fedsieve.common.settings import Recipe, default_max_faulty
 from fedsieve.common.task import Loss, device_of, usual_loss
 from fedsieve.common.weights import BUFFERS, FlatModel, as_tensor, blank
 from fedsieve.server.anchor import Anchor
-from fedsieve.server.grids.base import node_names
+from fedsieve.server.grids.names import NodeNames
 from fedsieve.server.model_file import weights_of
 from fedsieve.server.optimizer import learning_rate, take_step
 from fedsieve.server.rules import Baseline, History, Rule, Selection, Sieve
@@ -91,6 +91,7 @@ class TrustedGradient(Strategy):
         self._federation_size = min_clients
         self.asked: dict[int, str] = {}
         self._work = Work()
+        self._names = NodeNames()
 
     @property
     def max_faulty(self) -> int:
@@ -217,7 +218,7 @@ class TrustedGradient(Strategy):
     def _await_clients(self, grid: Grid) -> dict[int, str]:
         announced = None
         while True:
-            names = node_names(grid)
+            names = self._names.of(grid)
             self._federation_size = max(self._federation_size, len(names))
             needed = max(self.quorum, self.min_clients)
             if len(names) >= needed:

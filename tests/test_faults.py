@@ -17,6 +17,7 @@ from support import (
     count_rounds,
     fedsieve,
     free_port,
+    relay,
     save_blobs,
     summary_of,
     wait_until,
@@ -63,17 +64,7 @@ class Cable:
                 near.close()
                 continue
             self._ends += [near, far]
-            for ends in ((near, far), (far, near)):
-                ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                threading.Thread(target=self._copy, args=ends, daemon=True).start()
-
-    @staticmethod
-    def _copy(source, sink):
-        with contextlib.suppress(OSError):
-            while data := source.recv(2**16):
-                sink.sendall(data)
-        with contextlib.suppress(OSError):
-            sink.shutdown(socket.SHUT_RDWR)
+            relay(near, far)
 
 
 def test_a_run_loses_nothing_to_faults(tmp_path, processes):

@@ -244,7 +244,7 @@ def other_mlp(schema):
         ("tensors", "the model differs: 1.weight is trainable float32 [128, 40] at the server"),
         ("shape", "the schema differs: the client's data has samples of shape (7,)"),
         ("label", "the schema differs: a label or value"),
-        ("version", "the version differs: the server runs 0.2.0, the client 9.9"),
+        ("version", "the version differs: the server runs 0.3.0, the client 9.9"),
     ],
 )
 def test_a_mismatch_is_refused_at_joining(tmp_path, change, named, monkeypatch, caplog):

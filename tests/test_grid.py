@@ -2,8 +2,11 @@
 
 import contextlib
 import queue
+import resource
 import shutil
+import socket
 import stat
+import subprocess
 import sys
 import threading
 import time
@@ -16,7 +19,7 @@ import pytest
 from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
-from support import ROOT, InMemory, fedsieve, free_port, rounds_of, save_blobs, wait_until
+from support import ROOT, InMemory, fedsieve, free_port, relay, rounds_of, save_blobs, wait_until
 
 from fedsieve.client import connect
 from fedsieve.common.errors import InputError, RunError
@@ -298,3 +301,67 @@ def test_without_a_quorum_the_server_waits_and_says_for_whom(
     )
     assert "Waiting for client-2" in caplog.text
     assert [len(line["deviations"]) for line in rounds] == [3] * 5
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+def test_certificates_pass_strict_verification(authority):
+    bundles = {"sslserver": authority.folder / "server", "sslclient": authority.issue_client("a")}
+
+    def verify(purpose):
+        flags = ["-x509_strict", "-purpose", purpose, "-CAfile", "ca.pem", "-crl_check"]
+        command = ["openssl", "verify", *flags, "-CRLfile", "revoked.pem"]
+        certificate, folder = bundles[purpose] / "cert.pem", bundles["sslserver"]
+        return subprocess.run([*command, certificate], cwd=folder, capture_output=True, text=True)
+
+    assert [verify(purpose).stderr for purpose in bundles] == ["", ""]
+    authority.revoke("a")
+    assert "certificate revoked" in verify("sslclient").stderr
+
+
+@pytest.fixture
+def proxy(monkeypatch):
+    """An office's proxy, which tunnels to this machine. Gives the requests that it has seen."""
+    listener, requests = socket.create_server(("127.0.0.1", 0)), []
+
+    def serve():
+        with contextlib.suppress(OSError):
+            while near := listener.accept()[0]:
+                requests.append(near.recv(4096).split()[1].decode())
+                far = socket.create_connection(("127.0.0.1", int(requests[-1].split(":")[-1])))
+                near.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+                relay(near, far)
+
+    threading.Thread(target=serve, daemon=True).start()
+    for name in ("no_proxy", "no_grpc_proxy", "grpc_proxy", "https_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{listener.getsockname()[1]}")
+    with listener:
+        yield requests
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "fl.test"])
+def test_only_a_server_elsewhere_is_reached_through_the_proxy(authority, pool, proxy, host):
+    authority.issue_server([host])
+    with GrpcGrid("127.0.0.1:0", authority.folder / "server") as grid:
+        address = f"{host}:{grid.port}"
+        pool.submit(connect, ClientApp(), address, authority.issue_client("a"), give_up_after=5)
+        wait_until(grid.names, 20)
+    assert proxy == ([address] if host == "fl.test" else [])
+
+
+def test_the_limit_on_open_files_is_raised_or_named(tmp_path, authority):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+    try:
+        with GrpcGrid("127.0.0.1:0", authority.folder / "server"):
+            assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= min(hard, 2100)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    shadow, test = (save_blobs(tmp_path / f"{seed}.npz", 100, seed=seed) for seed in (1, 2))
+    flags = ["--shadow", shadow, "--test", test, "--clients", 1000, "--out", tmp_path / "out"]
+    result = fedsieve(
+        *("server", "--certs", authority.folder / "server", "--listen", "127.0.0.1:0", *flags),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024)),
+    )
+    assert result.returncode == 2
+    assert "limit on open files" in result.stdout

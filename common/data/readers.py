@@ -29,7 +29,7 @@ _DAMAGE = (
 
 
 def read_dataset(
-    path: Path,
+    path: str | Path,
     *,
     label: str | None = None,
     ignore: Sequence[str] = (),
@@ -38,6 +38,7 @@ def read_dataset(
     reader: str | None = None,
 ) -> Dataset:
     """Parse `path`. Unless `labelled`, it need not hold labels."""
+    path = Path(path)
     suffix = path.suffix.lower()
     try:
         check_size(path.stat().st_size)

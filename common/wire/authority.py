@@ -29,17 +29,20 @@ _PEM = serialization.Encoding.PEM
 
 
 class Authority:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: str | Path) -> None:
+        folder = Path(folder)
         bundle = Bundle.read(folder / "ca")
         key = serialization.load_pem_private_key(bundle.key, None)
         assert isinstance(key, ec.EllipticCurvePrivateKey)
         self.folder = folder
         self._key = key
+        self._identifier = x509.AuthorityKeyIdentifier.from_issuer_public_key(key.public_key())
         self._certificate = x509.load_pem_x509_certificate(bundle.certificate)
 
     @classmethod
-    def create(cls, folder: Path, *, hosts: Sequence[str] = (), days: float = 365) -> Self:
+    def create(cls, folder: str | Path, *, hosts: Sequence[str] = (), days: float = 365) -> Self:
         """Make a CA, and a server bundle that is valid for `hosts` and the loopback names."""
+        folder = Path(folder)
         if (folder / "ca" / KEY).exists():
             raise InputError(f"{folder} already holds a CA, and it is never overwritten")
         _addresses(hosts)  # refuse a bad host before anything is written
@@ -47,6 +50,7 @@ class Authority:
         subject = _subject(f"fedsieve CA {x509.random_serial_number() % 16**8:08x}")
         certificate = (
             _builder(subject, subject, key, _AUTHORITY_DAYS)
+            .add_extension(_usage(signs_certificates=True), critical=True)
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
             .sign(key, hashes.SHA256())
         )
@@ -88,7 +92,9 @@ class Authority:
         builder = (
             _builder(_subject(name), self._certificate.subject, key, days)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+            .add_extension(_usage(signs_certificates=False), critical=True)
             .add_extension(x509.ExtendedKeyUsage([usage]), critical=False)
+            .add_extension(self._identifier, critical=False)
         )
         if addresses:
             builder = builder.add_extension(x509.SubjectAlternativeName(addresses), critical=False)
@@ -98,12 +104,17 @@ class Authority:
 
     def _publish(self, serials: list[int]) -> None:
         now = datetime.now(UTC)
-        revoked = x509.CertificateRevocationListBuilder(
+        builder = x509.CertificateRevocationListBuilder(
             issuer_name=self._certificate.subject,
             last_update=now,
             next_update=now + timedelta(days=_AUTHORITY_DAYS),
             revoked_certificates=[x509.RevokedCertificateBuilder(s, now).build() for s in serials],
-        ).sign(self._key, hashes.SHA256())
+        )
+        revoked = (
+            builder.add_extension(self._identifier, critical=False)
+            .add_extension(x509.CRLNumber(len(serials)), critical=False)  # the list only grows
+            .sign(self._key, hashes.SHA256())
+        )
         for party in ("ca", "server"):
             write_atomically(self.folder / party / REVOKED, revoked.public_bytes(_PEM))
 
@@ -145,6 +156,20 @@ def _builder(
         serial_number=x509.random_serial_number(),
         not_valid_before=now - timedelta(days=1),  # for a party whose clock is behind
         not_valid_after=now + timedelta(days=days),
+    ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+
+
+def _usage(*, signs_certificates: bool) -> x509.KeyUsage:
+    return x509.KeyUsage(
+        digital_signature=True,
+        key_cert_sign=signs_certificates,
+        crl_sign=signs_certificates,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
     )
 
 

@@ -23,7 +23,8 @@ class Bundle:
     key: bytes = field(repr=False)
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: str | Path) -> Self:
+        folder = Path(folder)
         try:
             bundle = cls(
                 folder, *((folder / n).read_bytes() for n in (AUTHORITY, CERTIFICATE, KEY))

@@ -54,7 +54,7 @@ def parse(serialized: bytes) -> AnyFrame:
 
 
 def encode(message: Message) -> Iterator[bytes]:
-    """Serialised frames."""
+    """Serialised frames, of the message as it is now: the caller may go on to change it."""
     arrays = _arrays(message)
     hollow = message
     if arrays:
@@ -68,6 +68,10 @@ def encode(message: Message) -> Iterator[bytes]:
     header = message_to_proto(hollow).SerializeToString()
     chunks = _chunks([array.data for array in arrays])
     first = Frame(header=header, sizes=[len(array.data) for array in arrays]).SerializeToString()
+    return _frames(first, chunks)
+
+
+def _frames(first: bytes, chunks: Iterator[list[memoryview]]) -> Iterator[bytes]:
     yield _with_chunk(first, next(chunks, []))
     for pieces in chunks:
         yield _with_chunk(b"", pieces)

@@ -1,5 +1,8 @@
 """The part of Flower's `Grid` that does not depend on the transport."""
 
+import copy
+import math
+import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Collection, Iterable
@@ -10,17 +13,14 @@ from flwr.proto.node_pb2 import NodeInfo
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from fedsieve.common.errors import printable
 from fedsieve.common.messages import NOT_READY
+from fedsieve.common.wire.flower_private import act_as_server, set_message_id
+from fedsieve.server.grids.mailbox import Mailbox
 
 RUN_ID = 1
 
-_ABSENCES = {
-    ErrorCode.MESSAGE_UNAVAILABLE,
-    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
-    ErrorCode.NODE_UNAVAILABLE,
-    NOT_READY,
-}
+EXPIRED = {ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE}
+_ABSENCES = {*EXPIRED, ErrorCode.NODE_UNAVAILABLE, NOT_READY}
 
 
 def is_absence(reply: Message) -> bool:
@@ -28,34 +28,21 @@ def is_absence(reply: Message) -> bool:
     return reply.has_error() and reply.error.code in _ABSENCES
 
 
-def node_names(grid: Grid) -> dict[int, str]:
-    """A different name for each connected node. Unlike a certificate, a SuperLink may give none."""
-    names = {node.node_id: printable(node.name, 64) for node in grid.get_nodes()}
-    if all(names.values()) and len(set(names.values())) == len(names):
-        return names
-    return {node: f"node-{node}" for node in names}
+class NamedGrid(Grid):
+    """A Grid whose nodes each have a name of their own."""
 
-
-class BaseGrid(Grid):
     _run = Run.create_empty(RUN_ID)
 
     @abstractmethod
     def names(self) -> dict[int, str]:
         """The connected nodes."""
 
-    def wait(self, message_ids: Collection[str], timeout: float) -> None:
-        """Block until one of the messages has a reply, or for at most `timeout` seconds."""
-        time.sleep(min(timeout, 0.01))
-
-    def forget(self, message_ids: Iterable[str]) -> None:
-        """Give up on these messages, so that late replies are not kept."""
-
     def set_run(self, run: Run) -> None:
         self._run = run
 
     @property
     def run(self) -> Run:
-        return self._run
+        return copy.copy(self._run)
 
     def create_message(
         self,
@@ -73,10 +60,25 @@ class BaseGrid(Grid):
     def get_nodes(self) -> Iterable[NodeInfo]:
         return [NodeInfo(node_id=node, name=name) for node, name in sorted(self.names().items())]
 
+
+class MailboxGrid(NamedGrid):
+    """Keeps Flower's rules for ids, replies and TTLs. A transport adds `push_messages`."""
+
+    def __init__(self) -> None:
+        act_as_server(RUN_ID)
+        self._mailbox = Mailbox(RUN_ID)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return self._mailbox.collect(message_ids)
+
+    def wait(self, message_ids: Collection[str], timeout: float) -> None:
+        """Block until one of the messages has a reply, or for at most `timeout` seconds."""
+        self._mailbox.wait(message_ids, timeout)
+
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         awaited, replies = set(self.push_messages(messages)), []
         while True:
             for reply in self.pull_messages(awaited):
@@ -84,6 +86,15 @@ class BaseGrid(Grid):
                 replies.append(reply)
             left = deadline - time.monotonic()
             if not awaited or left <= 0:
-                self.forget(awaited)
+                self._mailbox.abandon(awaited)
                 return sorted(replies, key=lambda reply: reply.metadata.src_node_id)
             self.wait(awaited, min(left, 1))
+
+
+def accept(message: Message) -> float:
+    """Give a message its id, and say for how many more seconds it is valid."""
+    asked = message.metadata
+    if asked.reply_to_message_id or not asked.ttl > 0:
+        raise ValueError("a Grid sends only messages that are not replies, with a positive TTL")
+    set_message_id(message, secrets.token_hex(8))
+    return float(asked.created_at + asked.ttl - time.time())

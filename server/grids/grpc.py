@@ -1,9 +1,9 @@
 """A Flower Grid over gRPC with mutual TLS: one stream for each long-lived client process."""
 
+import copy
 import logging
-import secrets
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
@@ -14,9 +14,9 @@ from cryptography import x509
 from flwr.app import Message
 
 from fedsieve.common.errors import InputError, RunError
+from fedsieve.common.open_files import allow_open_files
 from fedsieve.common.settings import MAX_CLIENTS
 from fedsieve.common.wire.certificates import Bundle, name_in
-from fedsieve.common.wire.flower_private import act_as_server, set_message_id
 from fedsieve.common.wire.frames import (
     CHANNEL_OPTIONS,
     METHOD,
@@ -27,9 +27,8 @@ from fedsieve.common.wire.frames import (
 )
 from fedsieve.common.wire.nodes import node_id
 from fedsieve.server.grids.admission import Admission
-from fedsieve.server.grids.base import RUN_ID, BaseGrid
+from fedsieve.server.grids.base import MailboxGrid, accept
 from fedsieve.server.grids.link import Link
-from fedsieve.server.grids.mailbox import Mailbox
 
 log = logging.getLogger(__name__)
 
@@ -39,21 +38,23 @@ _SERVER_OPTIONS = (
 )
 
 
-class GrpcGrid(BaseGrid):
+class GrpcGrid(MailboxGrid):
     """Listens on `address` (port 0 picks a free one) with the server bundle `certificates`.
 
     Use it in a `with` block. If the block ends normally, clients are told that the run is over.
     After an exception they keep reconnecting, for the run may be resumed.
     """
 
-    def __init__(self, address: str, certificates: Path, *, max_reply_bytes: int = 2**30) -> None:
-        act_as_server(RUN_ID)
+    def __init__(
+        self, address: str, certificates: str | Path, *, max_reply_bytes: int = 2**30
+    ) -> None:
+        super().__init__()
+        allow_open_files(MAX_CLIENTS)
         bundle = Bundle.read(certificates)
         if problem := bundle.problem():
             raise InputError(f"the server cannot use {certificates}: {problem}")
         self._admission = Admission(bundle)
         self._max_reply_bytes = max_reply_bytes
-        self._mailbox = Mailbox()
         self._links: dict[int, tuple[Link, x509.Certificate]] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -103,9 +104,9 @@ class GrpcGrid(BaseGrid):
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         links, ids = self._current(), []
         for message in messages:
-            ids.append(secrets.token_hex(8))
-            set_message_id(message, ids[-1])
-            self._mailbox.expect(message)
+            lifetime = accept(message)
+            ids.append(message.metadata.message_id)
+            self._mailbox.expect(copy.copy(message.metadata), lifetime)
             if found := links.get(message.metadata.dst_node_id):
                 found[0].send(message)
             else:
@@ -114,13 +115,7 @@ class GrpcGrid(BaseGrid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         self._raise_if_aborted()
-        return self._mailbox.collect(message_ids)
-
-    def wait(self, message_ids: Collection[str], timeout: float) -> None:
-        self._mailbox.wait(message_ids, timeout)
-
-    def forget(self, message_ids: Iterable[str]) -> None:
-        self._mailbox.forget(message_ids)
+        return super().pull_messages(message_ids)
 
     def _raise_if_aborted(self) -> None:
         if self._failure:

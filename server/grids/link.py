@@ -20,7 +20,10 @@ _PARTING_SECONDS = 3
 
 
 class Link:
-    """A client may send one reply to each message and nothing else, which bounds its rate."""
+    """A client may send one reply to each message and nothing else, which bounds its rate.
+
+    It is sent one message at a time, so that one which expires in the queue never reaches it.
+    """
 
     def __init__(
         self, name: str, mailbox: Mailbox, max_reply_bytes: int, cancel: Callable[[], object]
@@ -31,7 +34,8 @@ class Link:
         self._cancel = threading.Timer(_PARTING_SECONDS, cancel)
         self._cancel.daemon = True
         self._max_reply_bytes = max_reply_bytes
-        self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[str, Iterator[bytes]] | None] = queue.SimpleQueue()
+        self._turn = threading.Semaphore()
         self._unanswered: set[str] = set()
         self._lock = threading.Lock()
 
@@ -42,7 +46,7 @@ class Link:
                 self._mailbox.fail(key, "the client is not answering")
             else:
                 self._unanswered.add(key)
-                self._outbox.put(message)
+                self._outbox.put((key, encode(message)))
 
     def end(self, code: grpc.StatusCode, reason: str) -> None:
         with self._lock:
@@ -53,13 +57,17 @@ class Link:
                 self._mailbox.fail(key, reason)
             self._unanswered.clear()
             self._outbox.put(None)
+            self._turn.release()
         # A client that has stopped reading would otherwise hold its thread and messages for ever.
         self._cancel.start()
 
     def outgoing(self) -> Iterator[bytes]:
-        while (message := self._outbox.get()) and not self.ending:
-            yield from encode(message)
-            del message  # or its weights would stay in memory until the next
+        while (queued := self._outbox.get()) and self._turn.acquire() and not self.ending:
+            key, frames = queued
+            if self._mailbox.is_open(key):
+                yield from frames
+            else:
+                self._settle(key)
 
     def receive(self, frames: Iterator[AnyFrame]) -> None:
         """Deliver replies until the stream ends."""
@@ -73,8 +81,7 @@ class Link:
                         self._mailbox.deliver(key, Error(ErrorCode.UNKNOWN, "duplicate reply"))
                     raise WireError("a duplicate reply, or one to no message of this client's")
                 reply = incoming.finish(frames)
-                with self._lock:
-                    self._unanswered.discard(key)
+                self._settle(key)
                 self._mailbox.deliver(key, reply.error if reply.has_error() else reply.content)
                 latest = key
         except WireError as error:
@@ -83,6 +90,11 @@ class Link:
             pass  # the link broke
         finally:
             self.end(grpc.StatusCode.UNAVAILABLE, "the connection was lost")
+
+    def _settle(self, key: str) -> None:
+        with self._lock:
+            self._unanswered.discard(key)
+        self._turn.release()
 
     def _reject(self, reason: str) -> None:
         """Breaking the protocol is a fault, not an absence: it must not hold up the quorum."""
