@@ -18,8 +18,9 @@ def run_client(
     settings: ClientProcessSettings, address: str, certificates: Path, *, give_up_after: float
 ) -> None:
     show_logs(prefix=TIMESTAMP)
-    # A bad file should be reported now, not when the server comes up.
-    read_labelled(settings.data, settings)
+    # A bad file should be reported now, not when the server comes up. But a run that this client
+    # has joined before knows best how its dates are read.
+    read_labelled(settings.data, settings, dates=not any(settings.state.glob("*/*")))
     take_part(settings, address, certificates, give_up_after=give_up_after)
     log.info("The run is over")
 

@@ -30,17 +30,17 @@ def run_locally(settings: RunSettings, out: Path, *, resume: bool) -> int:
         import torch
 
         from fedsieve.cli.provision import write_parties
-        from fedsieve.cli.serving import serve
+        from fedsieve.cli.serving import prepare, serve
         from fedsieve.lab.attacks import find_attack
         from fedsieve.lab.parties import share_out
-        from fedsieve.server.store import RunStore, check_unused, settings_for
+        from fedsieve.server.store import check_unused
 
         check_unused(out, resume=resume)
         if settings.attack:
             find_attack(settings.attack)  # a bad name should fail here, not in a client
         threads = max(1, torch.get_num_threads() // settings.clients)
         torch.set_num_threads(threads)
-        parties = share_out(settings_for(out, settings))
+        parties = share_out(settings, out)
         write_parties(folder, parties, hosts=[])
         clients = [
             LocalClient(
@@ -65,15 +65,10 @@ def run_locally(settings: RunSettings, out: Path, *, resume: bool) -> int:
                 print(plan.model_dump_json(), file=launcher.stdin, flush=True)
                 threading.Thread(target=watch, daemon=True).start()
 
-        with RunStore(out, parties.settings, parties.fingerprints, resume=resume) as store:
-            return serve(
-                parties.settings,
-                parties.holdings,
-                store,
-                "127.0.0.1:0",
-                folder / "server",
-                start_clients,
-            )
+        with parties.open_store(out, resume=resume) as store:
+            federation = prepare(parties.settings, parties.holdings, store, needs_everyone=True)
+            address, certificates = "127.0.0.1:0", folder / "server"
+            return serve(federation, parties.settings, out, address, certificates, start_clients)
 
 
 def run_in_process(settings: RunSettings, out: Path, *, resume: bool) -> int:
@@ -84,17 +79,16 @@ def run_in_process(settings: RunSettings, out: Path, *, resume: bool) -> int:
     from fedsieve.cli.summary import close_run
     from fedsieve.lab.parties import share_out
     from fedsieve.server import MemoryGrid
-    from fedsieve.server.store import RunStore, settings_for
 
     show_logs()
-    parties = share_out(settings_for(out, settings))
+    parties = share_out(settings, out)
     with (
         TemporaryDirectory(prefix="fedsieve-") as scratch,
-        RunStore(out, parties.settings, parties.fingerprints, resume=resume) as store,
+        parties.open_store(out, resume=resume) as store,
     ):
         write_data(folder := Path(scratch), parties)
         apps = {n: app_for(_client_settings(parties, n, folder, out)) for n in parties.clients}
-        federation = prepare(parties.settings, parties.holdings, store)
+        federation = prepare(parties.settings, parties.holdings, store, needs_everyone=True)
         conduct(federation, MemoryGrid(apps), parties.settings.rounds, out)
         return close_run(out)
 

@@ -38,7 +38,7 @@ Device = Annotated[str | None, Option(help="cpu (default), cuda, cuda:N or auto.
 Clients = Annotated[int | None, Option(help="How many clients take part (default 5).")]
 MaxFaulty = Annotated[int | None, Option(help="How many may be hostile (default: a fifth).")]
 Rounds = Annotated[int | None, Option(help="Rounds in each cycle (default 1000).")]
-Seed = Annotated[int | None, Option(help="The seed of every random choice (default 0).")]
+Seed = Annotated[int | None, Option(help="Makes a run on this machine repeat (default 0).")]
 NoAudit = Annotated[bool, Option("--no-audit", help="Train once, and release without an audit.")]
 Resume = Annotated[bool, Option("--resume", help="Go on from the last checkpoint in --out.")]
 Out = Annotated[Path, Option(help="The folder for the results. It is never overwritten.")]

@@ -74,6 +74,7 @@ class Predictor:
             ignore=ignore,
             labelled=False,
             day_first=self._day_first,
+            dates=self.schema.reads_dates,
             reader=self._reader,
         )
 

@@ -1,5 +1,6 @@
 """Live progress: a bar on a terminal, and a few plain lines anywhere else. And the report."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,6 +38,7 @@ def live_progress(rounds: int, folder: Path) -> Iterator[Callable[[Event], None]
         nonlocal measured, report_due
         if (start := time.monotonic()) > report_due:
             write_report(folder)
+            gc.collect()  # its figures are full of cycles, and would pile up at 7 MiB each
             report_due = start + max(
                 _REPORT_SECONDS, (time.monotonic() - start) / _MAX_REPORT_SHARE
             )

@@ -12,15 +12,16 @@ from flwr.serverapp import Grid
 from fedsieve.cli.console import TIMESTAMP, show_logs
 from fedsieve.cli.progress import live_progress
 from fedsieve.cli.summary import close_run
+from fedsieve.common.data.columns import Column
 from fedsieve.common.errors import InputError
 from fedsieve.common.open_files import allow_open_files
-from fedsieve.common.presets import settled
 from fedsieve.common.settings import MAX_CLIENTS, ServerSettings
 from fedsieve.common.wire.certificates import Bundle
 from fedsieve.server import GrpcGrid, server_app
 from fedsieve.server.federation import Federation
 from fedsieve.server.holdings import Holdings
-from fedsieve.server.store import RunStore, settings_for
+from fedsieve.server.opening import open_server_run
+from fedsieve.server.store import RunStore
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +38,8 @@ def run_server(
 ) -> int:
     show_logs(prefix=TIMESTAMP)
     Bundle.read(certificates)  # before the folder is claimed
-    settings = settings_for(out, settings)
-    holdings = Holdings.read(settings)
-    settings = settled(settings, holdings.schema)
-    with RunStore(out, settings, holdings.fingerprints(), resume=resume) as store:
+    settings, holdings, store = open_server_run(settings, out, resume=resume)
+    with store:
 
         def on_listening(grid: GrpcGrid) -> None:
             log.info("Listening on %s:%d", settings.network.listen.rpartition(":")[0], grid.port)
@@ -49,21 +48,14 @@ def run_server(
             while time.monotonic() < until and len(grid.names()) < settings.clients:
                 time.sleep(0.1)
 
-        return serve(
-            settings,
-            holdings,
-            store,
-            settings.network.listen,
-            certificates,
-            on_listening,
-            on_verdict,
-        )
+        federation, address = prepare(settings, holdings, store), settings.network.listen
+        return serve(federation, settings, out, address, certificates, on_listening, on_verdict)
 
 
 def serve(
+    federation: Federation,
     settings: ServerSettings,
-    holdings: Holdings,
-    store: RunStore,
+    out: Path,
     address: str,
     certificates: Path,
     on_listening: Callable[[GrpcGrid], None],
@@ -75,18 +67,19 @@ def serve(
             f"this machine's limit on open files leaves room for {room} clients, not "
             f"{settings.clients}: raise the hard limit that `ulimit -Hn` shows"
         )
-    federation = prepare(settings, holdings, store)
     with GrpcGrid(address, certificates, max_reply_bytes=federation.max_reply_bytes) as grid:
         on_listening(grid)
-        conduct(federation, grid, settings.rounds, store.folder)
+        conduct(federation, grid, settings.rounds, out)
         on_verdict()
-        return close_run(store.folder)
+        return close_run(out)
 
 
-def prepare(settings: ServerSettings, holdings: Holdings, store: RunStore) -> Federation:
+def prepare(
+    settings: ServerSettings, holdings: Holdings, store: RunStore, *, needs_everyone: bool = False
+) -> Federation:
     _describe(settings, holdings)
     log.info("Writing to %s", store.folder)
-    return Federation(settings, holdings, store)
+    return Federation(settings, holdings, store, needs_everyone=needs_everyone)
 
 
 def conduct(federation: Federation, grid: Grid, rounds: int, folder: Path) -> None:
@@ -104,7 +97,7 @@ def _describe(settings: ServerSettings, holdings: Holdings) -> None:
         *(len(holdings.anchor), len(holdings.test)),
     )
     schema = holdings.schema
-    if columns := [f"{column.name} ({column.kind})" for column in schema.columns]:
+    if columns := list(map(_described, schema.columns)):
         log.info("Columns: %s%s", ", ".join(columns[:20]), ", …" * (len(columns) > 20))
     log.info(
         "The model is %s, for %s.%s",
@@ -114,3 +107,9 @@ def _describe(settings: ServerSettings, holdings: Holdings) -> None:
     )
     if not settings.faulty:
         log.warning("With f = 0, no hostile client can be outvoted. That takes at least 3 clients.")
+
+
+def _described(column: Column) -> str:
+    if column.kind == "category" and column.buckets:
+        return f"{column.name} (category: {len(column.categories)} named, the rare ones pooled)"
+    return f"{column.name} ({column.kind})"

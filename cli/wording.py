@@ -44,10 +44,12 @@ def verdict_lines(summary: Summary) -> list[str]:
                 "Try fewer --rounds, weight decay or a smaller model; or withdraw more, with "
                 "audit.cycles and the clients' budget; or set remedy.name to sgld or dp-sgd."
             )
-        elif not summary.released:
+        elif not summary.released and last.statistic != "max":
             lines.append(
                 "Try a larger --shadow set, or looser limits: audit.threshold and audit.tail."
             )
+    if changed := [f"{c.unknown} at {name}" for name, c in summary.clients.items() if c.unknown]:
+        lines.append(f"Rows that changed after a withdrawal are left out: {', '.join(changed)}.")
     if summary.privacy:
         lines.append(summary.privacy)
     if summary.unchanged_rounds:
@@ -187,8 +189,8 @@ def client_table(summary: Summary) -> Table:
 
 
 CLIENT_NOTE = (
-    "Shares are of the rounds in which a client was asked. TPR is for its own samples, as it "
-    "reports it."
+    "Shares are of the rounds since a client joined, or those for which it was drawn. TPR is for "
+    "its own samples, as it reports it."
 )
 AUDIT_NOTE = (
     "Leakage is |P − α| on the sealed shadow samples. Chance is what a model with no leak can "

@@ -81,9 +81,14 @@ class _Site:
 
     def join(self, offer: Offer, frozen: Arrays, context: Context) -> Participant:
         participant = self._in_memory(context)
+        if (path := self._offer_path(offer.run, context)).exists():
+            # The ledger knows samples by their encoding, which therefore stays as first agreed.
+            offer = offer.model_copy(
+                update={"data_schema": read_stored(path, Offer)[0].data_schema}
+            )
         if participant is None or participant.offer != offer:
             participant = self._load(offer, frozen, context)
-            write_atomically(participant.folder / _OFFER, encode_stored(offer, frozen))
+            write_atomically(path, encode_stored(offer, frozen))
             log.info("Joined run %s with %d samples", offer.run, len(participant.ledger.own))
         return participant
 
@@ -91,10 +96,13 @@ class _Site:
         participant = self._in_memory(context)
         if participant and participant.offer.run == run:
             return participant
-        path = self._settings_for(context).state / run / _OFFER
+        path = self._offer_path(run, context)
         if not path.exists():
             raise _NotReady("it has not joined")
         return self._load(*read_stored(path, Offer), context)
+
+    def _offer_path(self, run: str, context: Context) -> Path:
+        return self._settings_for(context).state / run / _OFFER
 
     def _in_memory(self, context: Context) -> Participant | None:
         participant = self._loaded.get(context.node_id)
@@ -131,7 +139,8 @@ def _assess(site: _Site, message: Message, context: Context) -> Message:
 
 
 def _checkpoint(site: _Site, message: Message, context: Context) -> Message:
-    save_momentum(site.find(note_of(message, Checkpoint).run, context).folder, context)
+    run = note_of(message, Checkpoint).run
+    save_momentum(site.find(run, context).folder, context, run)
     return Message(pack(), reply_to=message)
 
 

@@ -68,7 +68,9 @@ class Exposure:
         """`places` is a header, and then what tells the owner which sample each row is."""
         if self.posteriors is not None:
             status = np.where(np.isin(ledger.own.keys, ledger.withdrawn), "withdrawn", "member")
-            found = [("posterior", "status"), *zip(self.posteriors.tolist(), status, strict=False)]
+            scored = zip(self.posteriors.tolist(), status, strict=False)
+            found = [("posterior", "status")]
+            found += [next(scored) if known else ("", "unknown") for known in ledger.is_known]
             write_csv(path, ([*a, *b] for a, b in zip(places, found, strict=True)), mode=0o600)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from flwr.app import Context
 from pydantic import BaseModel
 
-from fedsieve.client.training import latest_round, remember
+from fedsieve.client.training import has_answered, latest_round, remember
 from fedsieve.common.files import encode_stored, read_stored, write_atomically
 from fedsieve.common.learner import Work
 from fedsieve.common.messages import arrays_of
@@ -19,8 +19,8 @@ class _Moment(BaseModel):
     round: int
 
 
-def save_momentum(folder: Path, context: Context) -> None:
-    if when := latest_round(context):
+def save_momentum(folder: Path, context: Context, run: str) -> None:
+    if when := latest_round(context, run):
         content = encode_stored(_Moment(cycle=when[0], round=when[1]), arrays_of(context.state))
         write_atomically(folder / f"momentum-{when[0]}-{when[1]}.safetensors", content, mode=0o600)
         for _, path in _copies(folder)[:-_KEPT]:
@@ -29,15 +29,15 @@ def save_momentum(folder: Path, context: Context) -> None:
 
 def restore_momentum(folder: Path, context: Context, work: Work) -> None:
     """If either side has restarted, go back to the last copy from before this round."""
-    latest, now = latest_round(context), (work.cycle, work.round)
-    if latest and latest <= now:
+    latest, now = latest_round(context, work.run), (work.cycle, work.round)
+    if (latest and latest < now) or has_answered(context, work):
         return
     earlier = None
     for when, path in _copies(folder):
         if when >= now:
             path.unlink()  # from rounds that the server has lost
         elif when[0] == work.cycle:
-            earlier = when, path
+            earlier = Work(run=work.run, cycle=when[0], round=when[1]), path
     if earlier:
         remember(context, earlier[0], read_stored(earlier[1], _Moment)[1])
 

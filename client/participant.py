@@ -61,25 +61,37 @@ class Participant:
         self._frozen = frozen
         data, own = _own_data(settings, offer)
         self.ledger = Ledger(self.folder / "ledger.safetensors", own)
+        if unknown := len(own) - len(self.ledger.own):
+            log.warning(
+                "%d of the %d rows in %s have changed or are new since samples were withdrawn. "
+                "They may be those samples, so this run does not train on them. To use them, "
+                "restore the file that the run began with.",
+                *(unknown, len(own), settings.data),
+            )
+        if not self.ledger.training_set():
+            raise Mismatch("the client's data has changed, and its ledger knows none of its rows")
         self._places = places_of(data, offer.data_schema.user)
         self._budget = settings.budget
-        model = build_model(offer.model, offer.data_schema, device=settings.device)
+        loss = find_loss(settings.loss)
+        try:
+            model = build_model(offer.model, offer.data_schema, device=settings.device)
+        except InputError as error:
+            raise Mismatch("the client cannot build the model", str(error)) from error
         _compare_tensors(offer.tensors, FlatModel(model).describe())
         FlatModel(model).load(frozen)
         self._prepare = prepare
-        self.learner = Learner(
-            model, self._training_set(), name=name, loss=find_loss(settings.loss)
-        )
+        self.learner = Learner(model, self._training_set(), name=name, loss=loss)
 
     def revise(self, revision: Revision, arrays: Arrays) -> None:
         """Revisions apply in order and once each; any other is ignored."""
         if revision.number != self.ledger.revisions:
             return
-        exposure = self._measure(revision, arrays)
+        exposure, own = self._measure(revision, arrays), self.ledger.own
+        asked_for = own.keys[np.isin(own.contents, arrays["withdraw-records"])]
         withdraw = choose_withdrawals(
             self.ledger,
             exposure.scores[~np.isin(self.ledger.held().keys, self.ledger.withdrawn)],
-            requested=arrays["withdraw"],
+            requested=np.union1d(arrays["withdraw"], asked_for),
             share=revision.share,
             budget=self._budget,
         )
@@ -110,7 +122,7 @@ class Participant:
 
 def _own_data(settings: ClientSettings, offer: Offer) -> tuple[Dataset, Samples]:
     try:
-        data = read_labelled(settings.data, settings)
+        data = read_labelled(settings.data, settings, dates=offer.data_schema.reads_dates)
     except InputError as error:
         raise Mismatch("the client cannot read its data", str(error)) from error
     if difference := offer.data_schema.difference(data):

@@ -1,26 +1,38 @@
 """Answers a `train` message."""
 
+import logging
+import time
+
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 
+from fedsieve.common.errors import printable
 from fedsieve.common.files import Arrays
 from fedsieve.common.learner import Learner, Work
-from fedsieve.common.messages import arrays_of, note_of, pack
+from fedsieve.common.messages import NOTICE, Setback, arrays_of, note_of, pack
 from fedsieve.common.weights import BUFFERS, as_tensor, narrowed
+
+log = logging.getLogger(__name__)
+
+_SETBACKS: dict[Setback, str] = {
+    "suspect": "This client is suspect, and the server left its gradient out",
+    "rejected": "The server rejected this client's reply",
+    "late": "This client is too slow, and the server went on without its gradient",
+}
+_REMINDER_SECONDS = 60
 
 
 def reply_with_gradient(learner: Learner, message: Message, context: Context) -> Message:
     """A train handler for `TrustedGradient`. It keeps the momentum in `context`."""
     work = note_of(message, Work)
-    latest = latest_round(context)
-    # A round that is asked for again gets the same answer, so the momentum counts it once.
-    if latest != (work.cycle, work.round):
-        previous = None
+    _log_notice(message, context)
+    if not has_answered(context, work):
+        previous, latest = None, latest_round(context, work.run)
         if latest and (work.cycle, 0) <= latest < (work.cycle, work.round):
             previous = as_tensor(arrays_of(context.state)["gradient"])
         flat, groups = learner.flat, {"trainable", *BUFFERS, *message.content["arrays"]}
         flat.load(arrays_of(message.content, flat.layout_of(groups, work.bits)))
         gradient = learner.gradient(work, previous).numpy(force=True)
-        remember(context, (work.cycle, work.round), {"gradient": gradient} | flat.export(BUFFERS))
+        remember(context, work, {"gradient": gradient} | flat.export(BUFFERS))
     metrics = MetricRecord({"num-examples": work.batch_size * work.local_steps})
     reply = RecordDict({"arrays": context.state["arrays"], "metrics": metrics})
     if work.bits == 16:  # the momentum that stays here keeps its precision
@@ -31,12 +43,33 @@ def reply_with_gradient(learner: Learner, message: Message, context: Context) ->
     return Message(reply, reply_to=message)
 
 
-def latest_round(context: Context) -> tuple[int, int] | None:
-    """The cycle and round of the reply that `context` holds."""
+def has_answered(context: Context, work: Work) -> bool:
+    """A request that comes again gets the same answer, so that the momentum counts it once."""
+    latest = context.state.get("latest")
+    return bool(latest and work.request and latest["request"] == work.request)
+
+
+def latest_round(context: Context, run: str) -> tuple[int, int] | None:
+    """The cycle and round of the reply that `context` holds, if it is of this run."""
     record = context.state.get("latest")
-    return (record["cycle"], record["round"]) if record else None  # type: ignore[return-value]
+    if not record or record["run"] != run:
+        return None
+    return record["cycle"], record["round"]  # type: ignore[return-value]
 
 
-def remember(context: Context, when: tuple[int, int], reply: Arrays) -> None:
+def remember(context: Context, work: Work, reply: Arrays) -> None:
     context.state["arrays"] = pack(arrays=reply)["arrays"]
-    context.state["latest"] = ConfigRecord({"cycle": when[0], "round": when[1]})
+    context.state["latest"] = ConfigRecord(
+        {"run": work.run, "cycle": work.cycle, "round": work.round, "request": work.request}
+    )
+
+
+def _log_notice(message: Message, context: Context) -> None:
+    """Tell the client's owner, now and then, that its work is not being used."""
+    notice = message.content.get(NOTICE) or ConfigRecord()
+    for setback, text in _SETBACKS.items():
+        if setback in notice:
+            told = context.state.metric_records.setdefault("told", MetricRecord())
+            if time.time() > told.get(setback, 0) + _REMINDER_SECONDS:  # type: ignore[operator]
+                told[setback] = time.time()
+                log.warning("%s: %s", text, printable(str(notice[setback])))

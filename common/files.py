@@ -14,7 +14,7 @@ from safetensors.numpy import save
 
 from fedsieve.common.errors import InputError, RunError
 
-FORMAT = 2
+FORMAT = 3
 
 Arrays = dict[str, NDArray[Any]]
 Note = TypeVar("Note", bound=BaseModel)

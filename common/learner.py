@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from fedsieve.common.data import Samples
 from fedsieve.common.messages import RunId
-from fedsieve.common.privacy import clipped_sum, noise_like, poisson_batch
+from fedsieve.common.privacy import check_bound, clipped_sum, noised, poisson_batch
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import PrivateRecipe
-from fedsieve.common.task import Loss, batch_of, device_of, seeded, usual_loss
+from fedsieve.common.task import Loss, batch_of, device_of, losses_of, seeded, usual_loss
 from fedsieve.common.weights import FlatModel, flatten
 
 
@@ -23,6 +23,8 @@ class Work(PrivateRecipe):
     learning_rate: float = 0.0
     """The size of local steps."""
     run: RunId = "0" * 16
+    request: str = ""
+    """Stays the same only when the server asks again for the very same gradient."""
 
 
 class Learner:
@@ -36,6 +38,7 @@ class Learner:
         self.samples = samples
         self.name = name
         self.loss = loss
+        self._is_bounded = False
         self._shuffled: tuple[tuple[int, int, int], NDArray[np.int64]] | None = None
 
     def gradient(self, work: Work, previous: Tensor | None = None, *, settle: float = 0) -> Tensor:
@@ -65,23 +68,26 @@ class Learner:
         return total if previous is None else total.add_(previous.to(total), alpha=work.momentum)
 
     def _plain(self, work: Work, step: int) -> list[Tensor]:
-        loss = self._losses(self._batch(work, step)).mean()
+        loss = self._losses(self.flat.model, self._batch(work, step)).mean()
         gradients = torch.autograd.grad(loss, self.flat.trainable, materialize_grads=True)
         return [gradient.to_dense() for gradient in gradients]
 
     def _private(self, work: Work) -> list[Tensor]:
         """DP-SGD. The divisor is the expected batch size, since the real one is a secret."""
+        if not self._is_bounded:
+            check_bound(self.flat.model, self._losses, len(self.samples))
+            self._is_bounded = True
         rows, limit = poisson_batch(len(self.samples), work.batch_size), work.max_grad_norm
         if len(rows):
-            sums = clipped_sum(self.flat, lambda: self._losses(rows), limit)
+            sums = clipped_sum(self.flat.model, self._losses, rows, limit)
         else:
             sums = [torch.zeros_like(parameter) for parameter in self.flat.trainable]
         spread, size = work.noise_multiplier * limit, min(work.batch_size, len(self.samples))
-        return [noise_like(total).mul_(spread).add_(total).div_(size) for total in sums]
+        return [noised(total, spread).div_(size) for total in sums]
 
-    def _losses(self, rows: NDArray[np.int64]) -> Tensor:
+    def _losses(self, model: nn.Module, rows: NDArray[np.int64]) -> Tensor:
         x, y = (batch_of(array, rows, self.device) for array in (self.samples.x, self.samples.y))
-        return self.loss(self.flat.model(x), y)
+        return losses_of(self.loss, model(x), y)
 
     def _batch(self, work: Work, step: int) -> NDArray[np.int64]:
         """The next rows of an endless series of shuffles, so that every batch is full."""

@@ -35,6 +35,10 @@ RunId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]  # it names a folder at
 Count = Annotated[int, Field(ge=0, lt=2**40)]
 ClientScore = Literal["ratio", "difference"]
 
+Setback = Literal["suspect", "rejected", "late"]
+"""Why a client's last gradient was not used. The next `train` message tells it, under `NOTICE`."""
+NOTICE = "notice"
+
 CLIENT_SCORES = {"ratio": likelihood_ratio, "difference": distribution_error}
 
 
@@ -60,10 +64,11 @@ class Offer(Versioned):
 class Revision(BaseModel):
     """A change of membership. Number 0 plants shadow samples; number c comes before cycle c.
 
-    Its arrays are `admit/*` (shadow samples) and `withdraw` (keys of shadow samples). Where the
-    client is to score its own samples, they also hold the weights `trained/*` and `reference-I/*`,
-    `seen/*` (which references saw its planted samples) and `calibration/*`. An `assess` message
-    has the same form, and only scores.
+    Its arrays are `admit/*` (shadow samples), `withdraw` (keys of planted samples) and
+    `withdraw-records` (hashes of shadow samples that it may own). Where the client is to score its
+    own samples, they also hold the weights `trained/*` and `reference-I/*`, `seen/*` (which
+    references saw its planted samples) and `calibration/*`. An `assess` message has the same form,
+    and only scores.
     """
 
     run: RunId
@@ -85,6 +90,8 @@ class Standing(BaseModel):
     samples: Count
     withdrawn: list[Count] = Field(max_length=100)
     """How many of its own samples each revision so far has withdrawn."""
+    unknown: Count = 0
+    """How many of its samples it does not train on, since they are new to its ledger."""
     withdrawn_shadow: list[Annotated[int, Field(ge=-(2**63), lt=2**63)]] = []
     found: float | None = Field(None, ge=0, le=1)
     """The share of its own samples that the attack finds, in reply to `assess`."""

@@ -5,9 +5,9 @@ from torch import nn
 
 from fedsieve.common.data import Samples, Schema
 from fedsieve.common.data.rows import Array
-from fedsieve.common.errors import RunError
+from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.scores import Floats, share_below
-from fedsieve.common.task import outputs_of
+from fedsieve.common.task import class_logits, outputs_of
 
 _IMBALANCED = 0.35
 
@@ -16,7 +16,11 @@ def predictions(model: nn.Module, x: Array, schema: Schema) -> Floats:
     """Each class's probability, (m, classes), or the number predicted, (m,)."""
     outputs = outputs_of(model, x).reshape(len(x), -1)
     if schema.classes:
-        return outputs.softmax(dim=1).numpy()
+        if (logits := class_logits(outputs)).shape[1] != len(schema.classes):
+            raise InputError(
+                f"the model gives {outputs.shape[1]} outputs for {len(schema.classes)} classes"
+            )
+        return logits.softmax(dim=1).numpy()
     return np.asarray(outputs[:, 0].numpy() * schema.target[1] + schema.target[0])
 
 

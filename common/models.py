@@ -60,6 +60,12 @@ class Factors(nn.Module):
             nn.init.normal_(factor, std=0.05)
         nn.init.zeros_(self.rest.weight)
 
+    def unseen_ids(self, x: Tensor) -> Tensor:
+        """How many of each sample's ids were never trained on: their biases are still zero."""
+        ids = x[:, -self.ids :].long().T
+        biases = torch.stack([of(i) for of, i in zip(self.biases, ids, strict=True)])
+        return (biases == 0).all(dim=2).sum(dim=0)
+
     def forward(self, x: Tensor) -> Tensor:
         ids, rest = x[:, -self.ids :].long().T, x[:, : -self.ids]
         factors = torch.stack(

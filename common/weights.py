@@ -121,6 +121,11 @@ def narrowed(tensor: Tensor, bits: int) -> NDArray[Any]:
     return (tensor.bfloat16().view(torch.uint16) if bits == 16 else tensor).numpy(force=True)
 
 
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """NumPy has no bfloat16, but float32 holds it exactly."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
 def as_tensor(array: NDArray[Any]) -> Tensor:
     """A tensor to read from, without copying a message's read-only bytes."""
     tensor = from_dlpack(array)

@@ -1,9 +1,11 @@
 """Shares one dataset out among a server and its clients."""
 
+import hashlib
 import logging
 import operator
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,10 +17,13 @@ from fedsieve.common.data.samples import Samples, Units
 from fedsieve.common.errors import InputError
 from fedsieve.common.presets import settled
 from fedsieve.common.scores import Mask
-from fedsieve.common.seeds import generator
+from fedsieve.common.seeds import derive_seed, generator
 from fedsieve.common.settings import RunSettings
 from fedsieve.lab.partitions import deal
 from fedsieve.server.holdings import Holdings, fingerprint
+from fedsieve.server.migrations import upgrade_settings
+from fedsieve.server.setup import Setup
+from fedsieve.server.store import RunStore, setup_of
 
 log = logging.getLogger(__name__)
 
@@ -41,19 +46,27 @@ class Parties:
         count = (self.settings.attackers or 1) if self.settings.attack else 0
         return list(self.clients)[len(self.clients) - count :]
 
+    def open_store(self, out: Path, *, resume: bool) -> RunStore:
+        return RunStore(out, self.settings, self.holdings.setup, self.fingerprints, resume=resume)
+
     def choices_of(self, client: str) -> dict[str, Any]:
         """The settings that a client chooses for itself."""
         attack = {"attack": self.settings.attack} if client in self.attackers else {}
         return self.settings.model_dump(include={"model", "loss", "device", "budget"}) | attack
 
 
-def share_out(settings: RunSettings) -> Parties:
-    """Set aside whichever of shadow and test data was not given. A unit stays together."""
+def share_out(settings: RunSettings, out: Path | None = None) -> Parties:
+    """Set aside whichever of shadow and test data was not given. A unit stays together.
+
+    If `out` holds a run, the parties are those that it began with.
+    """
+    stored = setup_of(out) if out else None
+    setup = stored or Setup()
+    settings = upgrade_settings(settings, setup.began_in)
+    read = partial(read_labelled, settings=settings, dates=setup.reads_dates)
     paths = settings.data if isinstance(settings.data, list) else [settings.data]
-    files = [read_labelled(path, settings) for path in paths]
-    shadow, test = (
-        read_labelled(p, settings) if p else None for p in (settings.shadow, settings.test)
-    )
+    files = list(map(read, paths))
+    shadow, test = (read(path) if path else None for path in (settings.shadow, settings.test))
     if files[0].media:  # once, since decoding is slow
         shape = usual_shape(shadow or files[0], settings.image_size)
         files = [decoded(part, shape) for part in files]
@@ -63,15 +76,20 @@ def share_out(settings: RunSettings) -> Parties:
     # Only for telling copies: the run's own schema must hold nothing of the clients' data.
     # Pixels need no scaling for that, and it is slow.
     rough = settings.model_copy(update={"standardise": data.x.ndim == 2})
-    provisional = Schema.fit(files[0], labels, rough)
+    provisional = setup.schema_for("splitting", files[0], labels, rough)
     samples = reduce(operator.add, map(provisional.encode, files))
+    if not stored:
+        # Repeatable, yet the seed alone, which is often 0, gives nothing away.
+        setup.secret = derive_seed(
+            settings.seed, "secret", hashlib.sha512(samples.ids.tobytes()).hexdigest()
+        )
     for_test, for_shadow, place = _set_aside(settings, samples, provisional, not test, not shadow)
     own = ~for_test & ~for_shadow
     if shadow:
         held = np.isin(provisional.encode(shadow).keys, samples.keys[own])
         settings, shadow = _resolve_overlap(settings, shadow, held)
     shadow, test = shadow or data[for_shadow], test or data[for_test]
-    holdings = Holdings.of(settings, shadow, test, labels)
+    holdings = Holdings.of(settings, setup, shadow, test, labels)
     for part in files if holdings.schema.columns else ():
         holdings.schema.features(part)  # so that a misfit is reported before any client starts
 
@@ -88,7 +106,7 @@ def share_out(settings: RunSettings) -> Parties:
                 f"{path} has too few samples: none is left once the server has its part"
             )
         log.info("%s holds %s", name, path)
-    fingerprints = {"data": fingerprint(samples.ids.tobytes())} | holdings.fingerprints()
+    fingerprints = {"data": fingerprint(samples.ids)} | holdings.fingerprints
     return Parties(
         settled(settings, holdings.schema), shadow, test, clients, holdings, fingerprints
     )

@@ -89,7 +89,7 @@ def _work(bench: Bench, trials: list[Trial], taken: Any, log: Path, parent: int)
 def _claim(bench: Bench, folder: Path) -> None:
     swept = {"rules", "attacks", "partitions", "seeds", "data", "test"}
     settings = bench.settings.model_dump(mode="json", exclude=swept) | {
-        "data": fingerprint(bench.samples.ids.tobytes() + bench.test.ids.tobytes()),
+        "data": fingerprint(bench.samples.ids, bench.test.ids),
         "largest anchor": max(rule.anchor_size for rule in bench.settings.rules),
     }
     path = folder / "sweep.json"

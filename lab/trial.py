@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.app import ConfigRecord, Message
 from flwr.clientapp import ClientApp
 from pydantic import BaseModel
 from torch import Tensor, nn
@@ -16,14 +16,17 @@ from fedsieve.common.data import Dataset, Samples, Schema, read_labelled
 from fedsieve.common.data.dataset import canonical
 from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.learner import Learner
+from fedsieve.common.messages import record_of
 from fedsieve.common.presets import settled
+from fedsieve.common.rehearsal import rehearse
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import LabSettings, RuleSettings
-from fedsieve.common.task import build_model, find_loss, outputs_of, seeded
+from fedsieve.common.task import build_model, class_logits, find_loss, outputs_of, seeded
 from fedsieve.lab.attacks import Attack, View, find_attack, with_trigger
 from fedsieve.lab.hostile import forge_reply, gradient_of
 from fedsieve.lab.partitions import deal
 from fedsieve.server import MemoryGrid, TrustedGradient
+from fedsieve.server.model_file import weights_of
 from fedsieve.server.optimizer import build_optimizer
 from fedsieve.server.rules.named import build_rule
 
@@ -67,14 +70,15 @@ class Bench:
     def read(cls, settings: LabSettings) -> Self:
         data, test = (read_labelled(path, settings) for path in (settings.data, settings.test))
         labels = np.unique(np.concatenate([data.require_labels(), test.require_labels()]))
-        schema = Schema.fit(data, labels, settings)
+        schema = Schema.fit(data, labels, settings, shared=False)
         if not schema.classes:
             raise InputError(
                 f"the lab compares classifiers, but the labels of {data.source} are amounts"
             )
-        return cls(
-            settled(settings, schema), data, schema, schema.encode(data), schema.encode(test)
-        )
+        settings, tests = settled(settings, schema), schema.encode(test)
+        model, loss = build_model(settings.model, schema), find_loss(settings.loss)
+        rehearse(model, tests, schema, loss, settings.training.batch_size)
+        return cls(settings, data, schema, schema.encode(data), tests)
 
     @property
     def rules(self) -> dict[str, RuleSettings]:
@@ -144,7 +148,7 @@ class Bench:
             learner = Learner(model, held[name], name=name, loss=find_loss(self.settings.loss))
             app.train()(partial(reply_with_gradient, learner))
         grid, config = MemoryGrid(apps), ConfigRecord({"seed": seed})
-        arrays, names = ArrayRecord(strategy.flat.model.state_dict()), grid.names()
+        arrays, names = record_of(weights_of(strategy.flat.model)), grid.names()
         excluded, rounds = dict.fromkeys(held, 0.0), self.settings.rounds
         memory: dict[str, Any] = {}
         for number in range(1, rounds + 1):
@@ -188,4 +192,5 @@ def _collude(
 
 
 def _accuracy(model: nn.Module, samples: Samples) -> float:
-    return float((outputs_of(model, samples.x).argmax(dim=1).numpy() == samples.y).mean())
+    chosen = class_logits(outputs_of(model, samples.x)).argmax(dim=1)
+    return float((chosen.numpy() == samples.y).mean())

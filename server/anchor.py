@@ -1,6 +1,7 @@
 """The server's own gradients, on the small slice of data that it holds."""
 
 import copy
+import logging
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -11,6 +12,8 @@ from fedsieve.common.errors import RunError
 from fedsieve.common.learner import Learner, Work
 from fedsieve.common.scores import Mask
 from fedsieve.common.task import Loss, outputs_of
+
+log = logging.getLogger(__name__)
 
 # Each class costs a backward pass in every round.
 _MAX_CLASSES = 32
@@ -29,6 +32,7 @@ class Anchor:
             Learner(model, samples[rows], name="anchor", loss=loss) if rows.any() else None
             for rows in _class_masks(model, samples)
         ]
+        self._said_unused = False
         self._latest: Work | None = None
         self._by_class: tuple[Work, Tensor] | None = None
 
@@ -44,6 +48,13 @@ class Anchor:
 
         A large model's come one at a time, so that they are never in memory together.
         """
+        if not self._classes and not self._said_unused:
+            self._said_unused = True
+            log.warning(
+                "The rule has no use for the anchor: it needs one whole-number label for each "
+                "sample, and at most %d classes",
+                _MAX_CLASSES,
+            )
         (size,) = self._whole.flat.layout["trainable"][1]
         if not 0 < size * len(self._classes) <= _MAX_VALUES_AT_ONCE:
             return (row[None] for row in self._rows(work))
@@ -79,8 +90,8 @@ def _full_batch(
 
 def _class_masks(model: nn.Module, samples: Samples) -> list[Mask]:
     """None unless the model is a classifier, of few enough classes."""
-    labels = samples.y
-    if labels.ndim != 1 or labels.dtype.kind != "i":
+    labels = samples.y[:, 0] if samples.y.shape[1:] == (1,) else samples.y
+    if labels.ndim != 1 or labels.dtype.kind not in "iub":
         return []
-    count = max(outputs_of(model, samples.x[:1]).numel(), labels.max() + 1)
+    count = max(outputs_of(model, samples.x[:1]).numel(), int(labels.max()) + 1)
     return [labels == label for label in range(count)] if count <= _MAX_CLASSES else []

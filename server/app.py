@@ -7,11 +7,9 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedsieve.common.errors import InputError
-from fedsieve.common.presets import settled
 from fedsieve.common.settings import ServerSettings, load_settings
 from fedsieve.server.federation import Federation
-from fedsieve.server.holdings import Holdings
-from fedsieve.server.store import RunStore, settings_for
+from fedsieve.server.opening import open_server_run
 
 log = logging.getLogger("flwr.fedsieve")  # `flwr run --stream` shows only Flower's loggers
 
@@ -35,10 +33,8 @@ def server_app(federation: Federation | None = None) -> ServerApp:
         if not out:
             raise InputError("the run config needs `out`, the folder for the results")
         settings = load_settings(ServerSettings, Path(str(config)) if config else None, values)
-        settings = settings_for(Path(str(out)), settings)
-        holdings = Holdings.read(settings)
-        settings = settled(settings, holdings.schema)
-        with RunStore(Path(str(out)), settings, holdings.fingerprints(), resume=resume) as store:
+        settings, holdings, store = open_server_run(settings, Path(str(out)), resume=resume)
+        with store:
             summary = Federation(settings, holdings, store).conduct(grid)
         log.info("Verdict: %s. On test data: %s. See %s", summary.verdict, summary.metrics, out)
 

@@ -4,17 +4,20 @@ import copy
 import logging
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.app import ConfigRecord, Message
 from torch import nn
 
-from fedsieve.common.messages import CHECKPOINT, Checkpoint, pack
+from fedsieve.common.messages import CHECKPOINT, Checkpoint, pack, record_of
 from fedsieve.common.metrics import metrics_of
 from fedsieve.common.plugins import resolve
+from fedsieve.common.rehearsal import rehearse
+from fedsieve.common.seeds import derive_seed
 from fedsieve.common.settings import ServerSettings
-from fedsieve.common.task import build_model, check_fit, find_loss
+from fedsieve.common.task import build_model, find_loss
 from fedsieve.server.grids.base import is_absence
 from fedsieve.server.holdings import Holdings
-from fedsieve.server.optimizer import build_optimizer
+from fedsieve.server.model_file import weights_of
+from fedsieve.server.optimizer import optimizer_for
 from fedsieve.server.records import RoundLine
 from fedsieve.server.roster import Roster
 from fedsieve.server.rules.named import build_rule
@@ -31,15 +34,11 @@ class Cycle:
     """A new one has a new model, optimizer and anchor momentum: going on would not forget."""
 
     def __init__(self, settings: ServerSettings, holdings: Holdings, run: str, number: int) -> None:
-        self.model = build_model(
-            settings.model, holdings.schema, settings.seed, device=settings.device
-        )
+        method, schema = settings.method(number, holdings.setup.secret), holdings.schema
+        self.model = build_model(settings.model, schema, method.seed, device=settings.device)
         loss = find_loss(settings.loss)
-        check_fit(self.model, holdings.test, loss)
-        method = settings.method(number)
-        optimizer, schedule = build_optimizer(
-            self.model, method.optimizer, method.rounds, method.temperature, (method.seed, number)
-        )
+        rehearse(self.model, holdings.test, schema, loss, settings.training.batch_size)
+        optimizer, schedule = optimizer_for(self.model, method, number)
         asked = settings.clients_per_round or settings.clients
         kind = resolve(settings.strategy, {"trusted-gradient": TrustedGradient}, "strategy")
         self._strategy = kind(
@@ -57,10 +56,9 @@ class Cycle:
         self._settings = settings
         self._holdings = holdings
         self._run = run
-        self._config = ConfigRecord(
-            {"seed": settings.seed, "cycle": number, "run": run, "ttl": settings.network.deadline}
-        )
-        self._arrays = ArrayRecord(self.model.state_dict())
+        seed, ttl = derive_seed(settings.seed, "batches"), settings.network.deadline
+        self._config = ConfigRecord({"seed": seed, "cycle": number, "run": run, "ttl": ttl})
+        self._arrays = record_of(weights_of(self.model))
         self._earlier_draws: list[dict[str, Any]] = []
         draws = settings.audit.draws
         gap = max(1, int(_DRAWS_SPAN * settings.rounds / draws))
@@ -71,6 +69,7 @@ class Cycle:
         strategy, quorum = self._strategy, self._settings.quorum
         while True:
             roster.gather()
+            strategy.known.update(roster.standings)
             messages = strategy.configure_train(number, self._arrays, self._config, roster)
             replies = list(roster.send_and_receive(messages))
             answered = {reply.metadata.src_node_id for reply in replies if not is_absence(reply)}
@@ -111,4 +110,4 @@ class Cycle:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._strategy.load_state_dict(state["strategy"])
         self._earlier_draws = state["draws"]
-        self._arrays = ArrayRecord(self.model.state_dict())
+        self._arrays = record_of(weights_of(self.model))

@@ -46,9 +46,20 @@ _MAX_CHECKPOINT_SHARE = 0.05
 
 
 class Federation:
-    """Conducts one run over any Flower Grid. `on_event` hears of each round and audit."""
+    """Conducts one run over any Flower Grid. `on_event` hears of each round and audit.
 
-    def __init__(self, settings: ServerSettings, holdings: Holdings, store: RunStore) -> None:
+    With `needs_everyone`, a client that cannot take part ends the run, and is not waited for.
+    """
+
+    def __init__(
+        self,
+        settings: ServerSettings,
+        holdings: Holdings,
+        store: RunStore,
+        *,
+        needs_everyone: bool = False,
+    ) -> None:
+        self._needs_everyone = needs_everyone
         self.on_event: Callable[[Event], None] = lambda event: None
         self._settings = settings
         self._holdings = holdings
@@ -106,8 +117,9 @@ class Federation:
             lambda number, name: self._content(self._changes[number], name),
             faulty=settings.faulty,
             deadline=settings.network.deadline,
+            needs_everyone=self._needs_everyone,
         )
-        roster.standings = progress.standings
+        roster.standings, roster.fewest_samples = progress.standings, progress.fewest_samples
         present = roster.gather(
             expected=settings.clients, wait=settings.network.join_wait, known=progress.holders
         )
@@ -115,7 +127,9 @@ class Federation:
             progress.holders = present
             self._milestone()
         if settings.audit.membership == "planted":
-            self._shadow = self._shadow.planted_at(len(progress.holders), settings.seed)
+            self._shadow = self._shadow.planted_at(
+                len(progress.holders), self._holdings.setup.secret
+            )
         self._changes = [Change.planting(self._run, self._shadow)] + [
             Change(*read_stored(self._change_path(n + 1), Revision)) for n in range(progress.cycle)
         ]
@@ -232,7 +246,7 @@ class Federation:
             rounds=(progress.cycle + 1) * settings.rounds,
             unchanged_rounds=progress.unchanged_rounds,
             privacy=privacy,
-            settings=self._store.manifest.settings,
+            settings=self._store.manifest.public_settings,
         )
         note = ModelNote(model=settings.model, data_schema=self._holdings.schema, verdict=verdict)
         self._store.finish(summary, encode_model(note, self._cycle.model))
@@ -251,9 +265,8 @@ class Federation:
     def _content(self, change: Change, name: str) -> RecordDict:
         holders = self._progress.holders
         held_by = np.max([earlier.arrays["holder"] for earlier in self._changes], axis=0)
-        return change.content_for(
-            holders.index(name) if name in holders else None, held_by, self._shadow
-        )
+        holder = holders.index(name) if name in holders else None
+        return change.content_for(holder, held_by, self._shadow)
 
     def _change_path(self, number: int) -> Path:
         return self._store.state / f"revision-{number}.safetensors"
@@ -272,7 +285,7 @@ class Federation:
         planted = self._shadow.count_of(self._shadow.holder != NOBODY)
         return References(
             self._store.state,
-            settings.method(progress.cycle),
+            settings.method(progress.cycle, self._holdings.setup.secret),
             self._holdings.schema,
             clients=settings.clients_per_round or settings.clients,
             members=max(1, own + planted),

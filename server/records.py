@@ -24,6 +24,11 @@ class Manifest(BaseModel):
     settings: dict[str, Any]
     data: dict[str, str]
 
+    @property
+    def public_settings(self) -> dict[str, Any]:
+        """Less the seed, from which `run` makes its secret."""
+        return {key: value for key, value in self.settings.items() if key != "seed"}
+
 
 class Measured(BaseModel):
     """A model's quality on the test data."""
@@ -75,6 +80,7 @@ def count_round(tallies: dict[str, Tally], report: RoundReport) -> None:
 class ClientSummary(Tally):
     samples: int
     withdrawn: int
+    unknown: int = 0
     found: float | None = None
     epsilon: float | None = None
 
@@ -104,6 +110,8 @@ class Progress(BaseModel):
     cycle_tallies: dict[str, Tally] = {}
     unchanged_rounds: int = 0
     standings: dict[str, Standing] = {}
+    fewest_samples: dict[str, int] = {}
+    """The lowest count that each client has reported, on which its ε rests."""
     audits: list[CycleAudit] = []
     estimate: Estimate | None = None
     rounds_bytes: int = 0
@@ -117,6 +125,7 @@ class Progress(BaseModel):
                 **dict(self.tallies.get(name, Tally())),
                 samples=standing.samples,
                 withdrawn=sum(standing.withdrawn),
+                unknown=standing.unknown,
                 found=standing.found,
                 epsilon=epsilons.get(name),
             )

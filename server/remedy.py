@@ -1,20 +1,43 @@
-"""DP-SGD as the server sees it: whether it can work, and what may be claimed of it."""
+"""The remedies as the server sees them: whether they can work, and what may be claimed."""
+
+import math
+import warnings
+from functools import cache
 
 from fedsieve.common.learner import Learner, Work
-from fedsieve.common.privacy import epsilon
 from fedsieve.common.settings import ServerSettings
 from fedsieve.common.task import build_model, find_loss
 from fedsieve.server.holdings import Holdings
+from fedsieve.server.optimizer import optimizer_for
 from fedsieve.server.records import Progress
+
+_MAX_NAMED = 5
 
 
 def check_remedy(settings: ServerSettings, holdings: Holdings) -> None:
-    """Take one private step now, so that a model that Opacus refuses fails before training."""
+    """Try it now, so that one that cannot work fails before training, and not cycles later."""
+    if settings.remedy.name == "none":
+        return
+    model = build_model(settings.model, holdings.schema, device=settings.device)
+    optimizer_for(model, settings.method(settings.remedy.after), "check")
     if settings.remedy.name == "dp-sgd":
-        model = build_model(settings.model, holdings.schema)
-        Learner(model, holdings.test[:2], name="check", loss=find_loss(settings.loss)).gradient(
-            Work(noise_multiplier=1)
-        )
+        learner = Learner(model, holdings.test, name="check", loss=find_loss(settings.loss))
+        learner.gradient(Work(noise_multiplier=1))
+
+
+@cache
+def epsilon(*, noise_multiplier: float, rate: float, steps: int, delta: float) -> float:
+    """An upper bound, for one record that is in each of `steps` batches with chance `rate`."""
+    from opacus.accountants import PRVAccountant, RDPAccountant
+
+    rough, tight = RDPAccountant(), PRVAccountant()
+    rough.history = tight.history = [(noise_multiplier, rate, steps)]
+    with warnings.catch_warnings(action="ignore"):  # a bound at the last order is still a bound
+        bound = float(rough.get_epsilon(delta))
+        try:  # its grid grows with ε over the error allowed
+            return min(bound, tight.get_epsilon(delta, eps_error=max(0.01, bound / 500)))
+        except (RuntimeError, ValueError):  # it runs out of digits when ε is in the hundreds
+            return bound
 
 
 def privacy_spent(
@@ -29,16 +52,26 @@ def privacy_spent(
     if progress.cycle and settings.audit.withdraw:
         return {}, "No ε is claimed, because samples were withdrawn by their scores."
     # The samples that were planted with a client only lower its rate, and so its ε.
-    by_count = {
-        count: epsilon(
+    epsilons = {
+        name: epsilon(
             noise_multiplier=remedy.noise_multiplier,
-            rate=recipe.batch_size / max(1, count),
+            rate=min(1, recipe.batch_size / max(1, progress.fewest_samples.get(name, s.samples))),
             steps=(progress.cycle + 1) * settings.rounds * recipe.local_steps,
             delta=remedy.delta,
         )
-        for count in {standing.samples for standing in progress.standings.values()}
+        for name, s in sorted(progress.standings.items())
     }
-    return {name: by_count[s.samples] for name, s in progress.standings.items()}, (
-        f"DP-SGD gives each record ε ≤ {max(by_count.values()):.3g} at δ = {remedy.delta:g}, over "
-        "all cycles together."
-    )
+    # Each ε rests on its client's own count, so f false counts must not set the others'.
+    usual = sorted(epsilons.values())[max(0, len(epsilons) - 1 - settings.faulty)]
+    above = [name for name, value in epsilons.items() if value > usual]
+    claim = f"DP-SGD gives each record ε ≤ {_rounded_up(usual)} at δ = {remedy.delta:g}"
+    claim += ", over all cycles together."
+    if above:
+        named = ", ".join(above) if len(above) <= _MAX_NAMED else f"{len(above)} clients"
+        claim += f" That leaves out {named}, who reported the fewest samples: summary.json has"
+        claim += " each client's own ε."
+    return epsilons, claim
+
+
+def _rounded_up(value: float) -> str:
+    return f"{math.ceil(100 * value) / 100:g}"

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedsieve.common.errors import printable
-from fedsieve.common.messages import ASSESS, JOIN, REVISE, Standing, note_of
+from fedsieve.common.errors import InputError, RunError, printable
+from fedsieve.common.messages import ASSESS, JOIN, MISMATCH, REVISE, Standing, note_of
 from fedsieve.server.grids.base import EXPIRED, MailboxGrid, NamedGrid, is_absence
 from fedsieve.server.grids.names import NodeNames
 from fedsieve.server.patience import Patience
@@ -48,10 +48,13 @@ class Roster(NamedGrid):
         *,
         faulty: int,
         deadline: float,
+        needs_everyone: bool = False,
     ) -> None:
         self.revisions = 0
         self.standings: dict[str, Standing] = {}
         """The latest from every client that has joined, present or not."""
+        self.fewest_samples: dict[str, int] = {}
+        self._needs_everyone = needs_everyone
         self._grid = grid
         self._names = NodeNames()
         self._offer = offer
@@ -196,6 +199,10 @@ class Roster(NamedGrid):
             if request.kind == REVISE and len(standing.withdrawn) <= self._applied.get(node, -1):
                 raise ValueError("it did not apply the revision")
         except ValueError as error:
+            if self._needs_everyone:
+                misfit = reply.has_error() and reply.error.code == MISMATCH
+                problem = f"{name} cannot take part: {printable(str(error))}"
+                raise (InputError if misfit else RunError)(problem) from None
             log.warning("Refused %s: %s", name, printable(str(error)))
             self._applied.pop(node, None)
             self._refused.add(node)
@@ -203,6 +210,13 @@ class Roster(NamedGrid):
             return
         if request.kind == JOIN:
             log.info("%s joined with %d samples", name, standing.samples)
+            if standing.unknown:
+                log.warning(
+                    "%s leaves out %d of them, since its file has changed after a withdrawal",
+                    *(name, standing.unknown),
+                )
+        trained = standing.samples - standing.unknown
+        self.fewest_samples[name] = min(trained, self.fewest_samples.get(name, trained))
         self._known.add(name)
         self._refused.discard(node)
         self._applied[node], self.standings[name] = len(standing.withdrawn), standing

@@ -13,8 +13,10 @@ from fedsieve.common.data import Schema, read_labelled
 from fedsieve.common.data.dataset import MEMBER
 from fedsieve.common.errors import InputError
 from fedsieve.common.files import Arrays, read_stored
+from fedsieve.common.rehearsal import rehearse
 from fedsieve.common.settings import ModelAuditSettings
-from fedsieve.common.task import build_model, check_fit, find_loss, use_threads
+from fedsieve.common.task import build_model, find_loss, use_threads
+from fedsieve.common.weights import as_array
 from fedsieve.server.audit import Auditor, References, Shadow
 from fedsieve.server.audit.auditor import Findings
 from fedsieve.server.model_file import load_weights
@@ -37,9 +39,9 @@ class SavedModel:
         if path.is_dir():
             path /= read_summary(path).model_file
         try:
-            with safe_open(path, framework="numpy") as file:
+            with safe_open(path, framework="pt") as file:
                 if "sha256" not in (file.metadata() or {}):
-                    return cls(path, file.get_tensors())
+                    return cls(path, {k: as_array(t) for k, t in file.get_tensors().items()})
         except (OSError, SafetensorError, TypeError) as error:
             raise InputError(
                 f"cannot read {path} ({error}). fedsieve loads no pickle, such as a .pt file: save "
@@ -84,14 +86,19 @@ def audit_saved(
     saved: SavedModel, settings: ModelAuditSettings, cache: Path
 ) -> tuple[Shadow, Findings]:
     """Nothing will be retrained, so every shadow sample is sealed and one audit is all there is."""
-    data = read_labelled(settings.shadow, settings)
+    dates = not saved.note or saved.note.data_schema.reads_dates
+    data = read_labelled(settings.shadow, settings, dates=dates)
     # A model from elsewhere takes the features as they are in the file.
     as_they_are = settings.model_copy(update={"standardise": False})
     labels = np.unique(data.require_labels())
-    schema = saved.note.data_schema if saved.note else Schema.fit(data, labels, as_they_are)
+    schema = (
+        saved.note.data_schema
+        if saved.note
+        else Schema.fit(data, labels, as_they_are, shared=False)
+    )
     samples = schema.encode(data)
     test, members, targets = (
-        schema.encode(read_labelled(path, settings)) if path else None
+        schema.encode(read_labelled(path, settings, dates=dates)) if path else None
         for path in (settings.test, settings.members, settings.audit.targets)
     )
     given = np.isin(samples.keys, members.keys) if members else data.member
@@ -113,7 +120,7 @@ def audit_saved(
 
     model, run = saved.build(settings.model, schema, settings.device), saved.summary
     use_threads(model)
-    check_fit(model, shadow.samples, find_loss(settings.loss))
+    rehearse(model, shadow.samples, schema, find_loss(settings.loss), settings.training.batch_size)
     cycle = max(0, len(run.audits) - 1) if run else settings.remedy.after
     references = References(cache, settings.method(cycle), schema, clients=1, members=1)
     if run:

@@ -22,12 +22,14 @@ from fedsieve.common.files import (
     read_stored,
     write_atomically,
 )
-from fedsieve.common.settings import S, ServerSettings
-from fedsieve.server.migrations import upgrade_checkpoint, upgrade_settings
+from fedsieve.common.settings import ServerSettings
+from fedsieve.server.migrations import upgrade_checkpoint
 from fedsieve.server.records import Manifest, Progress, RoundLine, Summary, count_round
+from fedsieve.server.setup import Setup
 
 MANIFEST, ROUNDS, SUMMARY = "run.json", "rounds.jsonl", "summary.json"
 _CHECKPOINTS = "checkpoint.safetensors", "previous.safetensors"
+_SETUP = "state/setup.safetensors"
 
 # Files may move between a run and its resumption: their content is compared instead.
 _FREE_TO_CHANGE: dict[str, Any] = {
@@ -44,7 +46,13 @@ class RunStore:
     """Opens `folder` for one process. With `resume`, it may hold this same run, at any stage."""
 
     def __init__(
-        self, folder: Path, settings: ServerSettings, data: Mapping[str, str], *, resume: bool
+        self,
+        folder: Path,
+        settings: ServerSettings,
+        setup: Setup,
+        data: Mapping[str, str],
+        *,
+        resume: bool,
     ) -> None:
         self.folder = folder
         self.state = folder / "state"
@@ -57,6 +65,8 @@ class RunStore:
             raise InputError(f"cannot use {folder}: {error.strerror}") from error
         try:
             self.manifest = self._claim(settings, data)
+            if not (folder / _SETUP).exists() and not (folder / SUMMARY).exists():
+                write_atomically(folder / _SETUP, encode_stored(setup, {}), mode=0o600)
         except BaseException:
             os.close(self._lock)
             raise
@@ -66,7 +76,8 @@ class RunStore:
 
     def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
         files = [self.folder / MANIFEST, self.folder / ROUNDS]
-        if set(self.folder.iterdir()) <= set(files):  # nothing happened, so it can be used again
+        if set(self.folder.rglob("*")) <= {*files, self.state, self.folder / _SETUP}:
+            self.discard_state()  # nothing happened, so the folder can be used again
             for path in files:
                 path.unlink(missing_ok=True)
         os.close(self._lock)
@@ -114,7 +125,7 @@ class RunStore:
         self.discard_state()
 
     def discard_state(self) -> None:
-        """It holds the weights of models that failed their audit."""
+        """It holds the run's secret, and the weights of models that failed their audit."""
         shutil.rmtree(self.state, ignore_errors=True)
 
     def _read_checkpoint(self, path: Path) -> tuple[Progress, Arrays]:
@@ -137,12 +148,10 @@ class RunStore:
             write_atomically(path, manifest.model_dump_json(indent=2).encode())
             return manifest
         first = read_json(path, Manifest)
-        # Format 1 hashed pixels after scaling them. Its other fingerprints still hold.
-        compared = data.keys() - ({"data"} if first.format == 1 else set())
         changes = list(differences(first.settings, manifest.settings)) or [
             f"the content of {name} has changed"
-            for name in sorted(compared)
-            if first.data[name] != data[name]
+            for name in sorted(data)
+            if first.data.get(name) != data[name]
         ]
         if changes:
             raise InputError(f"cannot resume {self.folder}: {'; '.join(changes)}")
@@ -159,12 +168,19 @@ def check_unused(folder: Path, *, resume: bool) -> None:
         )
 
 
-def settings_for(folder: Path, settings: S) -> S:
-    """A run that is resumed keeps the defaults that it began with."""
-    path = folder / MANIFEST
-    return (
-        upgrade_settings(settings, read_json(path, Manifest).format) if path.exists() else settings
-    )
+def setup_of(folder: Path) -> Setup | None:
+    """That of the run in `folder`. None if there is none, or if it has nothing left to decide."""
+    if not (folder / MANIFEST).exists():
+        return None
+    if (folder / _SETUP).exists():
+        return read_stored(folder / _SETUP, Setup)[0]
+    manifest = read_json(folder / MANIFEST, Manifest)
+    if manifest.format < 3:  # its seed served as its secret
+        return Setup(began_in=manifest.format, secret=manifest.settings["seed"])
+    checkpointed = any((folder / "state" / name).exists() for name in _CHECKPOINTS)
+    if checkpointed and not (folder / SUMMARY).exists():
+        raise InputError(f"cannot resume {folder}: {_SETUP}, which holds its secret, is missing")
+    return None
 
 
 def read_summary(folder: Path) -> Summary:
@@ -188,7 +204,7 @@ def summary_so_far(folder: Path) -> Summary:
         clients=progress.client_summaries({}),
         rounds=rounds,
         unchanged_rounds=progress.unchanged_rounds,
-        settings=read_json(folder / MANIFEST, Manifest).settings,
+        settings=read_json(folder / MANIFEST, Manifest).public_settings,
     )
 
 

@@ -1,13 +1,14 @@
 """The Flower Strategy."""
 
 import logging
+import secrets
 import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from flwr.app import DEFAULT_TTL, ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import DEFAULT_TTL, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from pydantic import BaseModel
@@ -18,7 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from fedsieve.common.data import Samples
 from fedsieve.common.files import Arrays
 from fedsieve.common.learner import Work
-from fedsieve.common.messages import TRAIN, pack, record_of
+from fedsieve.common.messages import NOTICE, TRAIN, Setback, pack, record_of
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import Recipe, default_max_faulty
 from fedsieve.common.task import Loss, device_of, usual_loss
@@ -26,8 +27,8 @@ from fedsieve.common.weights import BUFFERS, FlatModel, as_tensor, blank
 from fedsieve.server.anchor import Anchor
 from fedsieve.server.grids.names import NodeNames
 from fedsieve.server.model_file import weights_of
-from fedsieve.server.optimizer import learning_rate, take_step
-from fedsieve.server.rules import Baseline, History, Rule, Selection, Sieve
+from fedsieve.server.optimizer import check_optimizer, learning_rate, take_step
+from fedsieve.server.rules import Baseline, History, Rank, Rule, Selection, Sieve
 from fedsieve.server.validation import validate
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ _LARGE_MODEL = 5_000_000
 
 
 class RoundReport(BaseModel):
-    """What became of each client that was asked, by name."""
+    """What became of each client, by name."""
 
     cycle: int
     round: int
@@ -47,6 +48,7 @@ class RoundReport(BaseModel):
     trust: dict[str, float] = {}
     """The weight of each trusted client that counted for less than 1."""
     missing: list[str] = []
+    """Those who did not answer in time, and those who would have been asked but were away."""
     deviations: dict[str, float] = {}
     unchanged: str | None = None
     """Why the round took no step, if it took none."""
@@ -59,6 +61,8 @@ class TrustedGradient(Strategy):
     waits for `min_clients`, and asks all clients unless `clients_per_round` is set. The config
     of a round may give `seed`, `cycle`, `run` and `ttl`. `report` describes the latest round.
     For a model of five million parameters or more, `aggregate_train` empties the replies' arrays.
+
+    A further call of `start`, with the weights that the last one gave, goes on where that ended.
     """
 
     def __init__(
@@ -75,6 +79,7 @@ class TrustedGradient(Strategy):
         clients_per_round: int | None = None,
     ) -> None:
         self.flat = FlatModel(model)
+        check_optimizer(optimizer, schedule, self.flat)
         self.optimizer = optimizer
         self.rule = rule or Sieve()
         self.schedule = schedule
@@ -90,7 +95,13 @@ class TrustedGradient(Strategy):
         self._published: ArrayRecord | None = None
         self._federation_size = min_clients
         self.asked: dict[int, str] = {}
+        self.known: set[str] = set()
+        """Every client that has been seen. One that is away is reported as missing."""
+        self._away: list[str] = []
+        self._notices: dict[str, tuple[Setback, str]] = {}
         self._work = Work()
+        self._unanswered: ArrayRecord | None = None
+        self._earlier_rounds = self._latest_round = 0
         self._names = NodeNames()
 
     @property
@@ -111,34 +122,46 @@ class TrustedGradient(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        if arrays is not self._published:
+        if server_round == 1:
+            self._begin(arrays)
+        if server_round == 1 or arrays is not self._published:
             self.flat.model.load_state_dict(arrays.to_torch_state_dict())
-        self._work = Work.model_validate(
+        work = Work.model_validate(
             {key: config[key] for key in ("seed", "cycle", "run") if key in config}
             | self.recipe.model_dump()
-            | {"round": server_round, "learning_rate": learning_rate(self.optimizer)}
+            | {"round": self._earlier_rounds + server_round, "request": self._work.request}
+            | {"learning_rate": learning_rate(self.optimizer)}
         )
-        self.asked = self._sample(self._await_clients(grid))
+        if arrays is not self._unanswered or work != self._work:
+            self._work = work.model_copy(update={"request": secrets.token_hex(8)})
+        self._unanswered = arrays
+        self.asked, self._away = self._sample(self._await_clients(grid))
         groups = [group for group in self.flat.layout if group != "frozen" or self.sends_frozen]
         content = pack(self._work, self.flat.pieces(groups, self._work.bits))
         ttl = config.get("ttl", DEFAULT_TTL)
         assert isinstance(ttl, int | float)
-        return [Message(content, n, TRAIN, group_id=self._group, ttl=ttl) for n in self.asked]
+        return [
+            Message(self._with_notice(content, name), node, TRAIN, group_id=self._group, ttl=ttl)
+            for node, name in self.asked.items()
+        ]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         work, names = self._work, self.asked
-        replies = list(replies)
+        replies, self._unanswered, self._latest_round = list(replies), None, work.round
         valid, rejected = validate(
             replies, asked=names, group=self._group, recipe=work, flat=self.flat
         )
+        silent = [
+            name for node, name in names.items() if node not in valid and node not in rejected
+        ]
         report = self.report = RoundReport(
             cycle=work.cycle,
             round=server_round,
             learning_rate=work.learning_rate,
             rejected={names[node]: reason for node, reason in rejected.items()},
-            missing=[name for n, name in names.items() if n not in valid and n not in rejected],
+            missing=[*silent, *self._away],
         )
         for name, reason in report.rejected.items():
             log.warning("Rejected the reply of %s: %s", name, reason)
@@ -152,6 +175,7 @@ class TrustedGradient(Strategy):
                     reply.content.pop("arrays", None)
             self._update({names[node]: arrays for node, arrays in valid.items()}, report)
 
+        self._note_setbacks(report, silent)
         counts = ("trusted", "suspect", "rejected", "missing")
         metrics = MetricRecord({name: len(getattr(report, name)) for name in counts})
         if report.unchanged:
@@ -177,6 +201,11 @@ class TrustedGradient(Strategy):
         if isinstance(rule, Sieve | Baseline):
             # This is under f only when rejected clients, who are faulty, made up the quorum.
             rule = replace(rule, max_faulty=min(self.max_faulty, (len(names) - 1) // 2))
+        elif isinstance(rule, Rank):
+            # An absent client may be an honest one, so as many as before are still left out.
+            full = min(self._federation_size, self.clients_per_round or self._federation_size)
+            spare = min(full - rule.keep, (full - 1) // 2)
+            rule = replace(rule, max_faulty=max(rule.max_faulty, spare))
         extras: dict[str, Any] = {}
         if (columns := getattr(rule, "history_columns", None)) is not None:
             rows = [self._client_history.get(name, [0.0] * columns) for name in names]
@@ -215,6 +244,30 @@ class TrustedGradient(Strategy):
     def _group(self) -> str:
         return f"{self._work.cycle}.{self._work.round}"
 
+    def _begin(self, arrays: ArrayRecord) -> None:
+        """Going on keeps the momentum, and takes the next batches and not the first ones again."""
+        last = self._published
+        goes_on = last is not None and all(
+            name in arrays and np.array_equal(array.numpy(), arrays[name].numpy())
+            for name, array in last.items()
+        )
+        self._earlier_rounds = self._latest_round if goes_on else 0
+        if self._anchor and not goes_on:
+            self._anchor.momentum = None
+
+    def _with_notice(self, content: RecordDict, name: str) -> RecordDict:
+        if name not in self._notices:
+            return content
+        setback, reason = self._notices[name]
+        return RecordDict({**content, NOTICE: ConfigRecord({setback: reason})})
+
+    def _note_setbacks(self, report: RoundReport, silent: Iterable[str]) -> None:
+        for name in report.trusted:
+            self._notices.pop(name, None)
+        self._notices |= {name: ("suspect", why) for name, why in report.suspect.items()}
+        self._notices |= {name: ("rejected", why) for name, why in report.rejected.items()}
+        self._notices |= dict.fromkeys(silent, ("late", "no reply came in time"))
+
     def _await_clients(self, grid: Grid) -> dict[int, str]:
         announced = None
         while True:
@@ -228,13 +281,19 @@ class TrustedGradient(Strategy):
                 announced = len(names)
             time.sleep(0.1)
 
-    def _sample(self, names: dict[int, str]) -> dict[int, str]:
-        nodes = sorted(names)
+    def _sample(self, names: dict[int, str]) -> tuple[dict[int, str], list[str]]:
+        """The clients to ask, and those who were drawn but are away."""
+        present = set(names.values())
+        self.known |= present
+        drawn = sorted(self.known)
         if self.clients_per_round:
             rng = generator(self._work.seed, self._work.cycle, self._work.round, "clients")
-            size = max(self.clients_per_round, self.quorum)
-            nodes = sorted(nodes[index] for index in rng.permutation(len(nodes))[:size])
-        return {node: names[node] for node in nodes}
+            drawn = [drawn[index] for index in rng.permutation(len(drawn))]
+            found = np.cumsum([name in present for name in drawn])
+            drawn = drawn[: np.searchsorted(found, max(self.clients_per_round, self.quorum)) + 1]
+        chosen = set(drawn)
+        asked = {node: name for node, name in sorted(names.items()) if name in chosen}
+        return asked, sorted(chosen - present)
 
     def _stacked(self, replies: Collection[Arrays]) -> Tensor:
         """Takes the gradients out of the replies, so that memory holds each only once."""

@@ -20,7 +20,6 @@ from fedsieve.common.settings import ClientSettings, RunSettings
 from fedsieve.lab.parties import share_out
 from fedsieve.server import MemoryGrid
 from fedsieve.server.federation import Federation
-from fedsieve.server.store import RunStore, settings_for
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -153,15 +152,15 @@ class Processes:
 class InMemory:
     """A whole run in this process, through the real ClientApp and loop."""
 
-    def __init__(self, folder, *, mods=None, **settings):
-        self.out = folder / "out"
-        self.parties = share_out(settings_for(self.out, RunSettings(**settings)))
+    def __init__(self, folder, *, out=None, mods=None, **settings):
+        self.out = out or folder / "out"
+        self.parties = share_out(RunSettings(**settings), self.out)
         self.client_settings = {}
         for name, data in self.parties.clients.items():
             write_npz(folder / f"{name}.npz", data)
             self.client_settings[name] = ClientSettings(
                 data=folder / f"{name}.npz",
-                state=folder / name,
+                state=self.out / "clients" / name,
                 **self.parties.choices_of(name),
             )
         self.mods = mods or {}
@@ -174,7 +173,7 @@ class InMemory:
 
     def run(self, grid=None, on_event=lambda event: None):
         parties = self.parties
-        with RunStore(self.out, parties.settings, parties.fingerprints, resume=True) as store:
+        with parties.open_store(self.out, resume=True) as store:
             federation = Federation(parties.settings, parties.holdings, store)
             federation.on_event = on_event
             return federation.conduct(grid or MemoryGrid(self.apps()))

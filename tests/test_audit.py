@@ -260,3 +260,22 @@ def test_lira_matches_sacroml(references, tmp_path):
     peer = LIRAAttack(str(tmp_path), mode="online-carlini", fix_variance=references < 64)
     theirs, _ = peer._compute_scores(np.zeros(50, int), np.exp(-errors.trained).T, outside, inside)
     np.testing.assert_allclose(SCORES["lira"].compute(errors), np.array(theirs)[:, 1], atol=1e-6)
+
+
+@pytest.mark.usefixtures("fewer_resamples")
+@pytest.mark.parametrize(
+    ("statistic", "memorised", "shift", "truth"),
+    [
+        ("max", 0.005, 0, 0.5),
+        ("min", 1, 0, 0.5),
+        ("min", 0.3, 0, 0.088),
+        ("median", 1, 0, 0.5),
+        ("median", 0, 1, 0.182),  # P − ½ = tanh((s − ½) / 2) / 2, where |s − ½| has median 0.76
+    ],
+)
+def test_each_statistics_upper_bound_holds_the_truth(statistic, memorised, shift, truth):
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        members = rng.normal(shift, size=2000) + 100 * (rng.random(2000) < memorised)
+        bounds = bounds_of(members, rng.normal(size=2000 + 7 * seed + 13), statistic=statistic)
+        assert truth <= bounds.upper + 1e-9

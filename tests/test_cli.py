@@ -56,7 +56,7 @@ def test_demo_beside_a_users_own_modules(tmp_path):
     assert "mislabelled" in result.stdout
     summary, rounds = summary_of(tmp_path / "out"), rounds_of(tmp_path / "out")
     first, *_, last = summary["audits"]
-    assert (summary["format"], summary["verdict"]) == (2, "passed")
+    assert (summary["format"], summary["verdict"]) == (3, "passed")
     assert first["verdict"] != "passed"
     assert last["leakage"] < first["leakage"]
     assert summary["accuracy"] >= 0.9
@@ -155,7 +155,7 @@ def test_a_table_from_training_to_prediction(tmp_path):
     (tmp_path / "out" / "summary.json").write_text(json.dumps(summary))
     assert fedsieve("report", tmp_path / "out").returncode == 0
     assert "<script>" not in (tmp_path / "out" / "report.html").read_text()
-    (tmp_path / "out" / "summary.json").write_text(json.dumps(summary | {"format": 3}))
+    (tmp_path / "out" / "summary.json").write_text(json.dumps(summary | {"format": 4}))
     assert "upgrade fedsieve" in fedsieve("report", tmp_path / "out").stdout
 
 

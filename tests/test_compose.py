@@ -1,8 +1,10 @@
 """The real Dockerfile and compose file, with a client killed and another's network cut."""
 
+import json
 import os
 import secrets
 import subprocess
+from pathlib import Path
 
 import docker
 import pytest
@@ -23,13 +25,20 @@ def engine():
 def project(engine, tmp_path):
     name = f"fedsieve-test-{secrets.token_hex(4)}"
     environment = os.environ | {"FEDSIEVE_RESULTS": str(tmp_path / "results")}
+    # Docker passes an office's proxy on to every container. Nothing listens at this one.
+    config = Path(os.environ.get("DOCKER_CONFIG", Path.home() / ".docker")).absolute()
+    office = {"proxies": {"default": {"httpProxy": "http://127.0.0.1:9"}}}
+    office["cliPluginsExtraDirs"] = [str(config / "cli-plugins")]
+    (tmp_path / "config.json").write_text(json.dumps(office))
 
     def compose(*arguments):
         command = ["docker", "compose", "--project-name", name, *arguments]
         subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=1200)
 
     try:
-        compose("up", "--build", "--detach")
+        compose("build")
+        environment["DOCKER_CONFIG"] = str(tmp_path)
+        compose("up", "--detach")
         yield name
     finally:
         compose("down", "--volumes", "--timeout", "5")
@@ -47,6 +56,8 @@ def test_the_demo_survives_a_killed_client_and_a_cut_network(engine, project, tm
 
     wait_until(lambda: healthy(server) and healthy(killed))
     assert killed.exec_run("id -u").output == b"1000\n"
+    assert killed.exec_run("printenv http_proxy").output == b"http://127.0.0.1:9\n"
+    assert killed.exec_run("python -c 'import opacus'").exit_code == 0
     assert [mount["Name"] for mount in killed.attrs["Mounts"]] == [f"{project}_client-1"]
 
     wait_until(lambda: count_rounds(results) > 50)

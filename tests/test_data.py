@@ -19,8 +19,8 @@ def read(tmp_path, text, **options):
 
 
 def test_a_table_is_standardised_and_one_hot(tmp_path):
-    data = read(tmp_path, CLEAN)
-    samples = Schema.fit(data, data.labels).encode(data)
+    data = read(tmp_path, CLEAN + 9 * CLEAN.partition("\n")[2])
+    samples = Schema.fit(data, data.labels).encode(data)[:3]
     age = np.array([-11, 0, 11]) / np.std([30, 41, 52])
     expected = np.column_stack(
         [age, np.array([1, -2, 1]) / 3, np.array([-1, 2, -1]) / 3, [1, -1, 0]]

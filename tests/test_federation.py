@@ -57,7 +57,7 @@ def batches(monkeypatch):
 
 
 def test_a_withdrawn_sample_is_in_no_later_batch(tmp_path, batches):
-    run, after_first_revision = leaky(tmp_path, audit={"admit": True}), {}
+    run, after_first_revision = leaky(tmp_path, audit={"admit": True, "withdraw": 0.05}), {}
 
     def on_event(event):
         if isinstance(event, RoundLine) and (event.cycle, event.round) == (1, 1):
@@ -162,7 +162,7 @@ def test_given_targets_get_posteriors(tmp_path):
     held = leaky(tmp_path / "probe").parties.clients["client-1"]
     x, y = blobs(len(held), seed=5, noise=0.6)
     np.savez(tmp_path / "targets.npz", x=[*held.x, *x], y=[*held.labels.astype(int), *y])
-    run = leaky(tmp_path, audit={"cycles": 1, "targets": tmp_path / "targets.npz"})
+    run = leaky(tmp_path, rounds=250, audit={"cycles": 1, "targets": tmp_path / "targets.npz"})
     assert run.run().audits[0].target_statistics["mean"] > 0.05
     with (run.out / "targets.csv").open() as file:
         members, others = np.split(
@@ -381,9 +381,51 @@ def test_frozen_weights_travel_once_and_outlast_a_revision(tmp_path):
         return honest(message, context)
 
     settings = {"data": save_blobs(tmp_path / "few.npz", 1500, noise=0.3), "audit": {"cycles": 2}}
+    settings["rounds"] = 300
     run = leaky(
         tmp_path, model="test_federation:half_frozen", mods={"client-1": [watch]}, **settings
     )
     summary = run.run()
     assert summary.clients["client-1"].rejected == 0
     assert [audit.accuracy > 0.6 for audit in summary.audits] == [True, True]
+
+
+def test_a_file_that_is_exported_again_brings_no_withdrawn_row_back(tmp_path, batches, caplog):
+    run = resumable(tmp_path)
+    with pytest.raises(Crash):
+        run.run(on_event=crash_at(1, 5))
+    held, before = run.parties.clients["client-1"], batches.pop(("client-1", 0))
+    x = np.where(np.arange(len(held))[:, None] % 4, held.x.round(2), held.x)
+    np.savez(run.client_settings["client-1"].data, x=x, y=held.labels)
+    client = run.run().clients["client-1"]
+    assert batches["client-1", 1] & withdrawn_at(run, "client-1") == set()
+    assert len(batches["client-1", 1] - before) <= run.run().audits[0].shadow_admitted
+    assert client.unknown == len(held) - len(held[::4])
+    assert f"{client.unknown} of the {len(held)} rows" in caplog.text
+    (table,) = run.client_settings["client-1"].state.glob("*/samples.csv")
+    assert table.read_text().count("unknown") == client.unknown
+
+
+@pytest.mark.parametrize("sampled", [None, 3])
+def test_a_client_that_stops_is_missing_from_then_on(tmp_path, sampled):
+    run = leaky(
+        tmp_path, clients=5, rounds=200, clients_per_round=sampled, audit={"enabled": False}
+    )
+    grid = Flaky(run.apps())
+    summary = run.run(
+        grid, lambda event: event.round == 100 and setattr(grid, "away", ["client-2"])
+    )
+    stopped = summary.clients.pop("client-2")
+    assert stopped.missing / stopped.asked == pytest.approx(0.5, abs=0.1 if sampled else 0)
+    assert not any(client.missing for client in summary.clients.values())
+    assert {len(line["deviations"]) for line in rounds_of(run.out)[100:]} == {sampled or 4}
+
+
+@pytest.mark.parametrize("keep", [{}, {"keep": 4}])
+def test_rank_leaves_out_an_attacker_though_an_honest_client_never_came(tmp_path, keep):
+    mods, rule = {"client-1": [attack_mod(ATTACKS["scale"])]}, {"name": "rank"} | keep
+    quick = {"rounds": 5, "audit": {"enabled": False}, "network": {"join_wait": 0}}
+    run = leaky(tmp_path, clients=5, mods=mods, rule=rule, **quick)
+    grid = Flaky(run.apps())
+    grid.away = ["client-2"]
+    assert run.run(grid).clients["client-1"].trusted == 0

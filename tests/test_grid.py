@@ -272,15 +272,19 @@ def run_over(grid, authority, pool, folder, mods, **settings):
 
 
 def test_a_client_just_inside_the_deadline_cannot_stall_every_round(
-    tmp_path, grid, authority, pool
+    tmp_path, grid, authority, pool, caplog
 ):
     def dawdle(message, context, honest):
         time.sleep(0.8)
         return honest(message, context)
 
     mods = {"client-1": [dawdle]}
-    rounds = run_over(grid, authority, pool, tmp_path, mods, rounds=60, network={"deadline": 1})
+    rounds = run_over(grid, authority, pool, tmp_path, mods, rounds=400, network={"deadline": 1})
     assert 0 < sum("client-1" in line["deviations"] for line in rounds) < 10
+    assert all(
+        ("client-1" in line["missing"]) != ("client-1" in line["deviations"]) for line in rounds
+    )
+    assert "This client is too slow" in caplog.text
     assert not any("unchanged" in line for line in rounds)
 
 

@@ -1,25 +1,18 @@
-"""What leaves a client, what its owner is shown, per-user membership and the further remedies."""
+"""What leaves a client, what its owner is shown, and per-user membership."""
 
 import csv
 import itertools
 
 import numpy as np
 import pytest
-import torch
 from flwr.clientapp import ClientApp
 from flwr.common.serde import message_to_proto
-from opacus.accountants import RDPAccountant
 from safetensors.numpy import load_file
 from support import blobs, leaky, save_blobs, withdrawn_at
 
 from fedsieve.client.exposure import Exposure
-from fedsieve.common.data import Samples
-from fedsieve.common.errors import InputError
-from fedsieve.common.learner import Learner, Work
 from fedsieve.common.messages import Standing, note_of
-from fedsieve.common.settings import OptimizerSettings
 from fedsieve.server import MemoryGrid
-from fedsieve.server.optimizer import build_optimizer
 
 pytestmark = pytest.mark.usefixtures("fewer_resamples")
 
@@ -120,64 +113,3 @@ def test_a_users_records_are_sampled_scored_and_withdrawn_together(tmp_path):
         (ledger,) = run.client_settings[name].state.glob("*/ledger.safetensors")
         planted.append(load_file(ledger)["planted/ids"])
     assert set(np.concatenate(planted)) == set(shadow.samples_of(shadow.member).ids)
-
-
-def test_dp_sgd_clips_each_sample_and_adds_fresh_noise():
-    model, samples = torch.nn.Linear(40, 4), Samples.of(*blobs(16))
-    learner = Learner(model, samples, name="site")
-    clipped = []
-    for row in range(16):
-        alone = Learner(model, samples[row : row + 1], name="site").gradient(Work(momentum=0))
-        clipped.append(alone * min(1, 2 / alone.norm()))
-
-    def private(noise):
-        return learner.gradient(Work(momentum=0, noise_multiplier=noise, max_grad_norm=2))
-
-    expected = torch.stack(clipped).mean(dim=0)
-    torch.testing.assert_close(private(1e-9), expected, atol=1e-5, rtol=1e-4)
-    noise = torch.stack([private(3) - expected for _ in range(20)])
-    assert noise.std(dim=0).mean() == pytest.approx(3 * 2 / 16, rel=0.1)
-
-
-def test_sgld_adds_noise_of_the_langevin_size():
-    model = torch.nn.Linear(100, 100)
-    before = model.weight.detach().clone()
-    optimizer, _ = build_optimizer(model, OptimizerSettings(learning_rate=0.5), 10, 0.04)
-    optimizer.step()
-    assert (model.weight.detach() - before).std() == pytest.approx(
-        (2 * 0.5 * 0.04) ** 0.5, rel=0.03
-    )
-
-
-@pytest.mark.parametrize(
-    "remedy", [{"name": "sgld", "temperature": 0.3}, {"name": "dp-sgd", "noise_multiplier": 8}]
-)
-def test_a_remedy_cuts_leakage_without_any_withdrawal(tmp_path, remedy):
-    audit = {"cycles": 2, "withdraw": 0}
-    summary = leaky(tmp_path, rounds=60, audit=audit, remedy=remedy | {"after": 1}).run()
-    first, second = summary.audits
-    assert second.leakage < first.leakage / 2
-    assert not any(client.withdrawn or client.epsilon for client in summary.clients.values())
-
-
-@pytest.mark.parametrize("withdraw", [0, 0.1])
-def test_epsilon_composes_over_cycles_and_is_not_claimed_after_withdrawal(tmp_path, withdraw):
-    remedy = {"name": "dp-sgd", "noise_multiplier": 0.3, "max_grad_norm": 0.1}
-    run = leaky(tmp_path, rounds=80, audit={"cycles": 2, "withdraw": withdraw}, remedy=remedy)
-    summary = run.run()
-    assert len(summary.audits) == 2
-    client, accountant = summary.clients["client-1"], RDPAccountant()
-    for _ in range(2 * 80):
-        accountant.step(noise_multiplier=0.3, sample_rate=128 / client.samples)
-    assert client.epsilon == (None if withdraw else pytest.approx(accountant.get_epsilon(1e-5)))
-    assert ("withdrawn by their scores" in summary.privacy) == bool(withdraw)
-
-
-def normalised(schema):
-    return torch.nn.Sequential(torch.nn.BatchNorm1d(40), torch.nn.Linear(40, 4))
-
-
-def test_a_model_that_dp_sgd_cannot_train_is_refused_at_once(tmp_path):
-    run = leaky(tmp_path, model="test_privacy:normalised", remedy={"name": "dp-sgd", "after": 2})
-    with pytest.raises(InputError, match=r"DP-SGD cannot train this model.*BatchNorm"):
-        run.run()

@@ -140,6 +140,11 @@ def test_misuse_is_named():
         Sieve()(torch.ones(5, 3), anchor=torch.ones(4))
     with pytest.raises(ValueError, match=r"\(n, d\)"):
         Rank(1)(torch.ones(5))
+    history = History(np.zeros((5, Sieve.history_columns)))
+    with pytest.raises(ValueError, match="takes the anchor as `classes`"):
+        Sieve()(torch.ones(5, 3), anchor=torch.ones(3), history=history)
+    with pytest.raises(ValueError, match="needs a history"):
+        Sieve()(torch.ones(5, 3), classes=torch.ones(2, 3))
 
 
 @quick

@@ -2,16 +2,19 @@
 
 import csv
 import json
+import sys
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from support import blobs, fedsieve, leaky
 
 from fedsieve.cli.audit import audit_model
+from fedsieve.common.data import Schema
 from fedsieve.common.data.dataset import MEMBER
 from fedsieve.common.errors import InputError
+from fedsieve.server.saved import SavedModel
 
 pytestmark = pytest.mark.usefixtures("fewer_resamples")
 
@@ -100,3 +103,44 @@ def test_a_run_is_audited_with_its_own_recipe(tmp_path):
     assert record["settings"]["optimizer"]["name"] == "adam"
     with (tmp_path / "audit" / "targets.csv").open() as file:
         assert np.mean([float(row["posterior"]) for row in csv.DictReader(file)]) > record["prior"]
+
+
+@pytest.mark.parametrize("prefix", ["_module.", "module._orig_mod."])
+def test_weights_from_a_wrapped_model_are_read(foreign, tmp_path, prefix):
+    weights = load_file(foreign / "model.safetensors")
+    save_file({prefix + k: v.bfloat16() for k, v in weights.items()}, tmp_path / "m.safetensors")
+    model = SavedModel.read(tmp_path / "m.safetensors").build(
+        "test_saved:network", Schema(classes=[], shape=(40,), mean=[0], scale=[1])
+    )
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0.01, atol=0)
+
+
+NETS = """
+from torch import nn
+import layers
+def build(schema):
+    return nn.Sequential(nn.Linear(40, 200), layers.activation(), nn.Linear(200, 4))
+"""
+
+
+@pytest.mark.parametrize("changed", ["layers.py", "nets.py", None])
+def test_cached_references_last_only_as_long_as_the_models_code(
+    foreign, tmp_path, monkeypatch, changed
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "nets.py").write_text(NETS)
+    (tmp_path / "layers.py").write_text("from torch.nn import ReLU as activation\n")
+
+    def stamps(out):
+        for module in ("nets", "layers"):
+            monkeypatch.delitem(sys.modules, module, raising=False)
+        flags = {"shadow": foreign / "unseen.npz", "model": "nets:build", "rounds": 5}
+        audit_model(foreign / "model.safetensors", tmp_path / out, tmp_path / "cache", None, flags)
+        return {path.stat().st_mtime_ns for path in (tmp_path / "cache").iterdir()}
+
+    before = stamps("first")
+    if changed:
+        with (tmp_path / changed).open("a") as file:
+            file.write("from torch.nn import Tanh as activation\n")
+    assert len(stamps("second") & before) == (0 if changed else len(before))

@@ -8,12 +8,14 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
 from flwr.clientapp import ClientApp
 from support import blobs
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fedsieve.client import reply_with_gradient
 from fedsieve.common.data import Samples
 from fedsieve.common.learner import Learner
-from fedsieve.common.settings import Recipe
-from fedsieve.server import MemoryGrid, Sieve, Threshold, TrustedGradient
+from fedsieve.common.settings import OptimizerSettings, Recipe
+from fedsieve.server import MemoryGrid, Rank, Sieve, Threshold, TrustedGradient
+from fedsieve.server.optimizer import build_optimizer
 
 RAW = Recipe(momentum=0, batch_size=16)
 
@@ -305,3 +307,116 @@ def test_sampling_clients_does_not_lower_f():
         assert (len(strategy.report.deviations), strategy.max_faulty) == (8, 3)
         asked |= set(strategy.report.deviations)
     assert len(asked) == 15
+
+
+def test_rank_leaves_out_as_many_when_a_client_is_absent():
+    mods = {0: [editing(replacing("gradient", lambda a: 1e6 * a))]}
+    model, (grid, _) = new(plain), federation(plain, 5, mods)
+    strategy = TrustedGradient(model, torch.optim.SGD(model.parameters(), 0.1), rule=Rank(keep=4))
+    messages = strategy.configure_train(1, ArrayRecord(model.state_dict()), ConfigRecord(), grid)
+    sent = [m for m in messages if grid.names()[m.metadata.dst_node_id] != "c3"]
+    strategy.aggregate_train(1, grid.send_and_receive(sent))
+    assert list(strategy.report.suspect) == ["c0"]
+
+
+def anchored(labels=lambda y: y):
+    model, (x, y) = new(plain), blobs(40, seed=9)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    return TrustedGradient(model, optimizer, anchor=Samples.of(x, labels(y)))
+
+
+def test_several_calls_of_start_equal_one_long_call():
+    strategy, (grid, _) = anchored(), federation(plain)
+    for _ in range(3):
+        weights = train(strategy, grid, 1)
+    torch.testing.assert_close(weights, train(anchored(), federation(plain)[0], 3))
+
+
+@pytest.mark.parametrize("same_strategy", [False, True])
+def test_new_weights_get_a_new_gradient(same_strategy):
+    def step_from(weights, strategy, grid):
+        result = strategy.start(grid, ArrayRecord(weights), 1).arrays.to_torch_state_dict()
+        return result, strategy.anchor_gradient()
+
+    strategy, (grid, _) = anchored(), federation(plain)
+    for weights in (plain().state_dict(), plain().state_dict()):
+        found = step_from(weights, strategy if same_strategy else anchored(), grid)
+        torch.testing.assert_close(found, step_from(weights, anchored(), federation(plain)[0]))
+
+
+def test_a_round_that_is_asked_for_again_counts_once():
+    strategy, (grid, batches) = anchored(), federation(plain)
+    arrays = ArrayRecord(strategy.flat.model.state_dict())
+    for _ in range(2):
+        grid.send_and_receive(strategy.configure_train(1, arrays, ConfigRecord(), grid))
+    assert len(batches) == 5
+
+
+@pytest.mark.parametrize(
+    "labels", [lambda y: y.astype("uint8"), lambda y: y.astype("int32"), lambda y: y[:, None]]
+)
+def test_the_anchor_serves_with_any_type_of_label(labels):
+    def class_leads(strategy):
+        train(strategy, federation(plain)[0], 2)
+        return strategy.state_dict()["shared_history"]
+
+    expected = class_leads(anchored())
+    assert len(expected) == 4
+    torch.testing.assert_close(class_leads(anchored(labels)), expected)
+
+
+def test_an_anchor_that_cannot_serve_is_not_passed_over_in_silence(caplog):
+    model, (x, y) = nn.Linear(40, 50), blobs(40)
+    optimizer, grid = (
+        torch.optim.SGD(model.parameters(), 0.1),
+        federation(lambda: nn.Linear(40, 50))[0],
+    )
+    train(TrustedGradient(model, optimizer, anchor=Samples.of(x, y)), grid, 3)
+    assert caplog.text.count("no use for the anchor") == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        (
+            lambda a: 1e3 * a,
+            "This client is suspect, and the server left its gradient out: outlier",
+        ),
+        (lambda a: a * np.nan, "The server rejected this client's reply: NaN"),
+    ],
+)
+def test_a_client_is_told_once_in_a_while_that_it_is_not_used(change, told, caplog):
+    train(anchored(), federation(plain, 5, {0: [editing(replacing("gradient", change))]})[0], 5)
+    said = [r.message for r in caplog.records if r.name.startswith("fedsieve.client")]
+    assert sum(line.startswith(told) for line in said) == 1
+
+
+def test_what_needs_a_loss_is_refused_with_a_remedy():
+    model = new(plain)
+    searching = torch.optim.LBFGS(model.parameters(), line_search_fn="strong_wolfe")
+    with pytest.raises(ValueError, match="leave out line_search_fn"):
+        TrustedGradient(model, searching)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with pytest.raises(ValueError, match="step it with your own measure"):
+        TrustedGradient(model, optimizer, schedule=ReduceLROnPlateau(optimizer))
+    with pytest.raises(ValueError, match="holds none of the model's"):
+        TrustedGradient(plain(), optimizer)
+
+
+def test_muon_trains_matrices_as_torch_does_and_biases_too():
+    def stepped(model, optimizers, steps):
+        for _ in range(steps):
+            model.zero_grad()
+            batch_loss(model, [torch.from_numpy(part) for part in blobs(50)]).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        return model.state_dict()
+
+    settings = OptimizerSettings(name="muon", learning_rate=0.02, schedule="constant")
+    model, central = new(plain), new(plain)
+    first, second = (build_optimizer(model, settings, 10)[0] for _ in range(2))
+    stepped(model, [first], 2)
+    second.load_state_dict(first.state_dict())
+    weights, biases = ([p for p in central.parameters() if p.ndim == n] for n in (2, 1))
+    parts = torch.optim.Muon(weights, 0.02), torch.optim.AdamW(biases, 0.02, weight_decay=0)
+    torch.testing.assert_close(stepped(model, [second], 2), stepped(central, parts, 4))

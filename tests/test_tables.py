@@ -69,9 +69,9 @@ def test_each_kind_of_column_is_recognised(clean):
         "member": "category",
         "note": "text",
         "seen": "date",
-        "shop id": "id",
+        "shop id": "category",
     }
-    x = schema.encode(data).x
+    x = Schema.fit(data, data.labels, SchemaSettings(model="factors")).encode(data).x
     assert len(set(x[:, -1])) == 30
     assert (x[:30, -1] == x[30:60, -1]).all()
     days = [row[0].toordinal() for row in ROWS]

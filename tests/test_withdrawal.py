@@ -61,3 +61,17 @@ def test_the_ledger_outlives_the_process_and_a_reordered_file(tmp_path):
     assert sorted(by_value(reopened.training_set())) == list(range(8))
     reopened.record(own[8:], NONE)  # nor can a server plant them back
     assert len(reopened.training_set()) == 8
+
+
+def test_after_a_withdrawal_only_known_rows_are_trained_on(tmp_path):
+    values = np.arange(20) + 0.25 * (np.arange(20) % 2)
+    Ledger(tmp_path / "ledger", numbered(values[:5], [0] * 5)).record(numbered([0], [0])[:0], NONE)
+    ledger = Ledger(tmp_path / "ledger", numbered(values, [0] * 20))
+    assert len(ledger.training_set()) == 20  # nothing was withdrawn yet, so it may still grow
+    revise(ledger, by_value, share=0.2, budget=0.5)
+    rounded = Ledger(tmp_path / "ledger", numbered(values.round(1), [0] * 20))
+    assert by_value(rounded.training_set()).tolist() == list(range(0, 16, 2))
+    assert (rounded.standing().samples, rounded.standing().unknown) == (20, 10)
+    revise(rounded, by_value, share=0.1, budget=0.5)
+    restored = Ledger(tmp_path / "ledger", numbered(values, [0] * 20))
+    assert set(by_value(restored.training_set())) == set(values[:16]) - {14}

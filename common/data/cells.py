@@ -54,10 +54,12 @@ class Unclear(ValueError):
         self.cell = cell
 
 
-def respelled(values: Sequence[str], separator: str, day_first: bool | None) -> Sequence[str]:
+def respelled(
+    values: Sequence[str], separator: str, day_first: bool | None, dates: bool
+) -> Sequence[str]:
     """A column's numbers with decimal points, or its dates in ISO form: files spell them apart."""
     present = [cell for cell in values if not is_missing(cell)]
-    if present and mostly(is_date, present):
+    if dates and present and mostly(is_date, present):
         read = partial(
             _iso_date, day_first=_is_day_first(present) if day_first is None else day_first
         )

@@ -32,7 +32,7 @@ class Column(BaseModel, frozen=True):
     kind: ColumnKind = "number"
     categories: list[str] = []
     buckets: int = 0
-    """Words and ids are hashed to this many, so that parties need not share a vocabulary."""
+    """Words, ids and the categories that are not named are hashed to this many."""
 
     @model_validator(mode="before")
     @classmethod
@@ -43,8 +43,7 @@ class Column(BaseModel, frozen=True):
     @classmethod
     def fit(cls, name: str, data: Dataset, kind: ColumnKind | None, ids: bool) -> Self | None:
         """None for a column that only tells the rows apart. `ids`: whether the model takes them."""
-        cells = data.column(name)
-        present = [cell for cell in cells.values if not is_missing(cell)]
+        present = data.present(name)
         many = len(present) > min(MAX_CATEGORIES, max(20, len(data) // 2))
         if kind is None:
             named_id = ids and _ID_NAME.fullmatch(name) and len(present) > 20
@@ -62,23 +61,23 @@ class Column(BaseModel, frozen=True):
             else:
                 kind = "id" if ids else "category"
         if kind == "category":
-            categories = sorted(set(map(canonical, present)))
-            if len(categories) > MAX_CATEGORIES:
-                raise InputError(
-                    f"{data.source}: column {name!r} has {len(categories)} categories, over the "
-                    f"limit of {MAX_CATEGORIES}. List it in the setting `ignore`, or give it "
-                    "another kind in [columns]."
-                )
-            return cls(name=name, kind=kind, categories=categories)
+            return cls(name=name, kind=kind, categories=sorted(set(map(canonical, present))))
         room = int(np.clip(1 << (_ROOM_PER_ID * len(present)).bit_length(), *_ID_BUCKETS))
         return cls(name=name, kind=kind, buckets={"text": _WORD_BUCKETS, "id": room}.get(kind, 0))
 
     @property
     def width(self) -> int:
-        widths = {"category": len(self.categories), "text": self.buckets, "date": 7}
-        return widths.get(self.kind, 1)
+        if self.kind in ("category", "text"):
+            return len(self.categories) + self.buckets
+        return 7 if self.kind == "date" else 1
 
-    def encode(self, data: Dataset) -> NDArray[np.float64]:
+    @property
+    def scaled(self) -> list[bool]:
+        """For each feature. A hashed one is not: its mean would tell which buckets are used."""
+        plain = len(self.categories) if self.buckets else self.width
+        return [True] * plain + [False] * (self.width - plain)
+
+    def encode(self, data: Dataset, spell_id: Callable[[str], str]) -> NDArray[np.float64]:
         """(samples, width). A missing number or date is NaN."""
         cells = data.column(self.name)
 
@@ -99,7 +98,7 @@ class Column(BaseModel, frozen=True):
             return cells.spread(each(_number, np.nan))[:, None]
         if self.kind == "id":
             return cells.spread(
-                each(lambda cell: 1 + _hash(canonical(cell)) % (self.buckets - 1), 0.0)
+                each(lambda cell: 1 + _hash(spell_id(cell)) % (self.buckets - 1), 0.0)
             )[:, None]
         if self.kind == "date":
             days = cells.spread(each(_days, np.nan))[:, None]
@@ -108,7 +107,14 @@ class Column(BaseModel, frozen=True):
         if self.kind == "text":
             return self._flags(cells, each(self._words, []))
         place = {name: [index] for index, name in enumerate(self.categories)}
-        return self._flags(cells, each(lambda cell: place.get(canonical(cell), []), []))
+
+        def category(cell: str) -> list[int]:
+            return place.get(value := canonical(cell)) or self._shared_bucket(value)
+
+        return self._flags(cells, each(category, []))
+
+    def _shared_bucket(self, value: str) -> list[int]:
+        return [len(self.categories) + _hash(value) % self.buckets] if self.buckets else []
 
     def _flags(self, cells: Cells, chosen: list[list[int]]) -> NDArray[np.float64]:
         flags = np.zeros((len(chosen), self.width))

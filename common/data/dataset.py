@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsieve.common.data.cells import is_missing
 from fedsieve.common.data.rows import Array, joined
 from fedsieve.common.errors import InputError
 
@@ -115,6 +116,10 @@ class Dataset:
         position = self.columns.index(name)
         used, index = np.unique(np.asarray(self.x)[:, position], return_inverse=True)
         return Cells([self.values[position][i] for i in used.tolist()], index)
+
+    def present(self, name: str) -> list[str]:
+        """The different values of a column, less those that mean missing."""
+        return [cell for cell in self.column(name).values if not is_missing(cell)]
 
     def place(self, sample: int | np.integer[Any]) -> str:
         if self.files is not None:

@@ -35,9 +35,13 @@ def read_dataset(
     ignore: Sequence[str] = (),
     labelled: bool = True,
     day_first: bool | None = None,
+    dates: bool = True,
     reader: str | None = None,
 ) -> Dataset:
-    """Parse `path`. Unless `labelled`, it need not hold labels."""
+    """Parse `path`. Unless `labelled`, it need not hold labels.
+
+    Unless `dates`, a table's dates stay as they are written: pass the schema's `reads_dates`.
+    """
     path = Path(path)
     suffix = path.suffix.lower()
     try:
@@ -52,7 +56,8 @@ def read_dataset(
         elif suffix in SHEETS:
             if suffix == ".xlsx":
                 check_archive(path)
-            dataset = read_table(path, SHEETS[suffix](path), label, ignore, labelled, day_first)
+            sheet = SHEETS[suffix](path)
+            dataset = read_table(path, sheet, label, ignore, labelled, day_first, dates)
         elif "images-idx3" in path.name:
             dataset = read_idx_pair(path)
         else:
@@ -69,7 +74,6 @@ def read_dataset(
     return dataset
 
 
-def read_labelled(path: Path, settings: PartySettings) -> Dataset:
-    return read_dataset(
-        path, **settings.model_dump(include={"label", "ignore", "day_first", "reader"})
-    )
+def read_labelled(path: Path, settings: PartySettings, *, dates: bool = True) -> Dataset:
+    options = settings.model_dump(include={"label", "ignore", "day_first", "reader"})
+    return read_dataset(path, dates=dates, **options)

@@ -79,6 +79,19 @@ class Samples:
         """Samples that share one are planted, scored and withdrawn together."""
         return self.ids if self.users is None else self.users
 
+    @property
+    def contents(self) -> Ids:
+        """A hash of each sample's features and label, which says nothing of its user."""
+        return self.ids if self.users is None else self.ids ^ self.users
+
+    def aliased(self, secret: int) -> Self:
+        """With hashes of the users that confirm no guess at a name, without the secret."""
+        if self.users is None:
+            return self
+        distinct, index = np.unique(self.users, return_inverse=True)
+        users = hashes(f"{secret} {user}".encode() for user in distinct.tolist())[index]
+        return type(self)(self.x, self.y, self.contents ^ users, users)
+
     @cached_property
     def units(self) -> Units:
         return Units.of(self.keys)

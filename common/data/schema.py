@@ -1,16 +1,18 @@
 """How every party encodes its data. It is fitted on the server's data, never on a client's."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from fedsieve.common.data.cells import is_missing, is_number
-from fedsieve.common.data.columns import Column
+from fedsieve.common.data.columns import MAX_CATEGORIES, Column
 from fedsieve.common.data.dataset import Cells, Dataset, Media, canonical
+from fedsieve.common.data.disclosure import rests_on_few, safe_columns
+from fedsieve.common.data.identities import exact_id, is_identifying
 from fedsieve.common.data.media import decoded, usual_shape
 from fedsieve.common.data.rows import Array, filled
 from fedsieve.common.data.samples import Ids, Samples, hashes
@@ -41,15 +43,41 @@ class Schema(BaseModel, frozen=True):
     limit: float | None = _MAX_STANDARD_SCORE
     target: tuple[float, float] = (0, 1)
     """The mean and scale of a number to predict."""
+    exact_ids: bool = False
+    """Whether ids that differ only in letter case or leading zeros are told apart."""
+    reads_dates: bool = True
+    """Whether a table's dates are read as dates, or left as they are written."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, values: Any) -> Any:
+        """It is the one without a limit. Its dates were categories, in the file's own spelling."""
+        return values if "limit" in values else {"reads_dates": False} | values
 
     @classmethod
     def fit(
-        cls, data: Dataset, labels: Iterable[str | int], settings: SchemaSettings | None = None
+        cls,
+        data: Dataset,
+        labels: Iterable[str | int],
+        settings: SchemaSettings | None = None,
+        *,
+        shared: bool = True,
     ) -> Self:
-        """`labels` are all that may occur, unless the settings list the classes."""
+        """`labels` are all that may occur, unless the settings list the classes.
+
+        One that is `shared` with others holds no rare or identifying value.
+        """
         settings = settings or SchemaSettings()
         classes = _classes(data, settings.classes or labels, settings)
         columns, user = _columns(data, settings)
+        if shared:
+            columns = safe_columns(columns, user, data, settings)
+            for name in () if settings.classes else filter(is_identifying, classes):
+                raise InputError(
+                    f"{data.source}: the label {name!r} looks like a person's identity, and the "
+                    "model file names every class. If it is a class, list them all in `classes`."
+                )
+        _check_columns(data, columns)
         if data.media:
             data = decoded(data, usual_shape(data, settings.image_size))
         shape = (sum(column.width for column in columns),) if columns else data.x.shape[1:]
@@ -58,15 +86,16 @@ class Schema(BaseModel, frozen=True):
             shape=shape,
             mean=[0],
             scale=[1],
-            columns=columns,
+            columns=sorted(columns, key=lambda column: column.kind == "id"),
             media=data.media,
             user=user,
             limit=None,
+            exact_ids=True,
         )
         if not settings.standardise:
             return schema
         some = data[:: math.ceil(len(data) * math.prod(shape) / _MAX_VALUES_TO_FIT)]
-        mean, scale = _standardisation(schema._numbers(some), columns)
+        mean, scale = _standardisation(schema._numbers(some), schema.columns, shared)
         targets = np.zeros(1) if classes else schema._targets(data)
         target = float(targets.mean()), float(targets.std()) or 1.0
         return schema.model_copy(
@@ -96,8 +125,8 @@ class Schema(BaseModel, frozen=True):
         if difference := self.difference(data):
             raise InputError(f"{data.source} {difference}")
         data = decoded(data, self.shape)
-        if not self.limit and not self.columns and data.x.dtype == np.int64:
-            return data.x  # such as a text model's tokens
+        if not self.limit and not self.columns and _needs_integers(data.x):
+            return filled(data.x.shape, np.int64, lambda chunk: np.asarray(data.x[chunk]))
         dense = slice(None, -len(self.id_buckets) or None)
 
         def scaled(chunk: slice) -> NDArray[Any]:
@@ -133,9 +162,14 @@ class Schema(BaseModel, frozen=True):
             return f"{found}, but arrays of shape {self.shape} are expected"
         return None
 
+    @property
+    def _spell_id(self) -> Callable[[str], str]:
+        return exact_id if self.exact_ids else canonical
+
     def _numbers(self, data: Dataset) -> NDArray[Any]:
         if self.columns:
-            return np.hstack([column.encode(data) for column in self.columns], dtype=np.float64)
+            parts = [column.encode(data, self._spell_id) for column in self.columns]
+            return np.hstack(parts, dtype=np.float64)
         x = np.asarray(data.x)
         for sample in np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(axis=1))[:1]:
             raise InputError(f"{data.place(sample)} holds NaN or infinity")
@@ -162,7 +196,7 @@ class Schema(BaseModel, frozen=True):
         cells = data.column(self.user)
         for index in np.flatnonzero(list(map(is_missing, cells.values)))[:1]:
             raise InputError(f"{data.place(cells.first(index))}: no {self.user}")
-        return cells.spread(hashes(canonical(name).encode() for name in cells.values))
+        return cells.spread(hashes(self._spell_id(name).encode() for name in cells.values))
 
 
 def _classes(data: Dataset, labels: Iterable[str | int], settings: SchemaSettings) -> list[str]:
@@ -194,25 +228,44 @@ def _columns(data: Dataset, settings: SchemaSettings) -> tuple[list[Column], str
     # Beside other ids, as in recommendation, the user's is a feature. Alone, it only leaks.
     if user and (user in kinds or ids):
         columns += filter(None, [Column.fit(user, data, kinds.get(user, "id"), takes_ids)])
+    return columns, user or next((name for name in ids if name in _USER_NAMES), None)
+
+
+def _check_columns(data: Dataset, columns: Sequence[Column]) -> None:
     if data.columns and not columns:
         raise InputError(f"{data.source} has no feature columns")
-    user = user or next((name for name in ids if name in _USER_NAMES), None)
-    return sorted(columns, key=lambda column: column.kind == "id"), user
+    for column in columns:
+        if len(column.categories) > MAX_CATEGORIES:
+            raise InputError(
+                f"{data.source}: column {column.name!r} has {len(column.categories)} categories, "
+                f"over the limit of {MAX_CATEGORIES}. List it in the setting `ignore`, or give it "
+                "another kind in [columns]."
+            )
 
 
-def _standardisation(x: NDArray[Any], columns: Sequence[Column]) -> tuple[list[float], list[float]]:
+def _needs_integers(x: Array) -> bool:
+    """Such as a text model's tokens. Narrower ones go as floats, where those hold them exactly."""
+    wide = x.dtype.kind in "iu" and x.dtype.itemsize > 2
+    return x.dtype == np.int64 or (wide and np.abs(x).max() > 2**24)
+
+
+def _standardisation(
+    x: NDArray[Any], columns: Sequence[Column], shared: bool
+) -> tuple[list[float], list[float]]:
     """Pixels share one scale; a table's or a vector's features each have their own."""
     if x.ndim > 2:
         return [float(x.mean(dtype=np.float64))], [float(x.std(dtype=np.float64)) or 1.0]
-    # Words stay as the sparse flags that they are, and ids as their buckets' numbers.
-    kept = np.repeat([c.kind in ("text", "id") for c in columns], [c.width for c in columns] or 0)
-    used = ~kept if columns else np.ones(x.shape[1], dtype=bool)
+    used = np.array([flag for column in columns for flag in column.scaled] or [True] * x.shape[1])
     mean, scale = np.zeros(x.shape[1]), np.ones(x.shape[1])
     known = np.ma.masked_invalid(x[:, used].astype(np.float64))
     mean[used], scale[used] = known.mean(axis=0).filled(0), known.std(axis=0).filled(0)
     # Standardising a rare flag would make it huge.
     is_flag = ((x == 0) | (x == 1)).all(axis=0)
     scale[is_flag | (scale <= 1e-12 * np.abs(mean))] = 1
+    if shared:  # such a feature keeps only its order of magnitude
+        few = np.flatnonzero(used)[rests_on_few(known.filled(np.nan)) & ~is_flag[used]]
+        largest = np.abs(np.nan_to_num(x[:, few].astype(np.float64))).max(axis=0)
+        mean[few], scale[few] = 0, 10 ** np.ceil(np.log10(np.where(largest > 0, largest, 1)))
     return mean.tolist(), scale.tolist()
 
 

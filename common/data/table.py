@@ -27,6 +27,7 @@ def read_table(
     ignore: Sequence[str],
     labelled: bool,
     day_first: bool | None,
+    dates: bool,
 ) -> Dataset:
     """Columns of a table with no header are named by their position, from 1."""
     if not sheet.lines:
@@ -40,7 +41,7 @@ def read_table(
     columns = _name_columns(path, header, lines, set(map(canonical, ignore)))
     for name, cells in columns.items():
         try:
-            values = respelled(cells.values, sheet.separator, day_first)
+            values = respelled(cells.values, sheet.separator, day_first, dates)
         except Unclear as error:
             line = rows[cells.first(cells.values.index(error.cell))]
             raise InputError(f"{path}, line {line}, column {name!r}: {error}") from None

@@ -81,7 +81,8 @@ class AuditedSettings(SchemaSettings, DeviceSettings):
     remedy: RemedySettings = RemedySettings()
     audit: AuditSettings = AuditSettings()
 
-    def method(self, cycle: int) -> Method:
+    def method(self, cycle: int, secret: int | None = None) -> Method:
+        """Within a run, its `secret` takes the place of the seed."""
         remedy = self.remedy.name if cycle >= self.remedy.after else "none"
         private = {"noise_multiplier", "max_grad_norm"} if remedy == "dp-sgd" else set()
         return Method(
@@ -89,7 +90,7 @@ class AuditedSettings(SchemaSettings, DeviceSettings):
             loss=self.loss,
             device=self.device,
             rounds=self.rounds,
-            seed=self.seed,
+            seed=self.seed if secret is None else secret,
             recipe=PrivateRecipe(**dict(self.training), **self.remedy.model_dump(include=private)),
             optimizer=self.optimizer,
             temperature=self.remedy.temperature if remedy == "sgld" else 0,

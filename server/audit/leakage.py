@@ -1,7 +1,7 @@
 """Leakage, |P − α|, summarised over targets, with its chance level and confidence bounds."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
 import numpy as np
@@ -62,29 +62,49 @@ class Gauge:
         """What is measured, at this confidence, when membership is shuffled."""
         pooled = members + others
         shuffled = self._rng.multivariate_hypergeometric(pooled, members.sum(), _RESAMPLES)
-        return self._quantile(zip(shuffled, pooled - shuffled, strict=True), confidence)
+        return _quantile(self.measure, zip(shuffled, pooled - shuffled, strict=True), confidence)
 
     def upper(self, members: Counts, others: Counts, confidence: float) -> float:
-        """Fitting noise only raises leakage, so both forms of the bound err high."""
+        """Fitting noise only raises leakage, so each form of the bound errs high."""
+        if self._statistic == "max":
+            # Whatever the bins show, a few of the samples in one may be given away for certain.
+            return max(self._prior, 1 - self._prior)
         if self._statistic == "mean":
             # It is the advantage at the best cut, rescaled: a difference of two proportions.
             error = math.sqrt(1 / members.sum() + 1 / others.sum()) / 2
             best = min(1, advantage(members, others) + float(ndtri(confidence)) * error)
             return 2 * self._prior * (1 - self._prior) * best
-
-        def resampled(counts: Counts) -> Counts:
-            return self._rng.multinomial(counts.sum(), counts / counts.sum(), _RESAMPLES)
-
-        bound = self._quantile(zip(resampled(members), resampled(others), strict=True), confidence)
+        if self._statistic == "min":
+            # Noise only lowers the least of many bins, so resampling cannot bound it. This can.
+            return Gauge(self._prior, "median", self._rng).upper(members, others, confidence)
+        bound = _quantile(self.measure, self._resampled(members, others), confidence)
         # With a handful of samples the bootstrap has nothing to vary, but chance is still large.
         return max(bound, self.measure(members, others), self.chance(members, others, 0.5))
 
     def lower(self, members: Counts, others: Counts, confidence: float) -> float:
         """What remains after taking off all that chance could have added."""
-        return max(0, self.measure(members, others) - self.chance(members, others, confidence))
+        found, luck = self.measure(members, others), self.chance(members, others, confidence)
+        if (
+            self._statistic != "mean"
+        ):  # these vary more where there is a leak than where there is none
+            high = _quantile(self.measure, self._resampled(members, others), confidence)
+            luck = max(luck, high - found)
+        return max(0, found - luck)
 
-    def _quantile(self, resamples: Iterable[tuple[Counts, Counts]], confidence: float) -> float:
-        return float(np.quantile([self.measure(*counts) for counts in resamples], confidence))
+    def _resampled(self, members: Counts, others: Counts) -> Iterable[tuple[Counts, Counts]]:
+        inside, outside = (
+            self._rng.multinomial(counts.sum(), counts / counts.sum(), _RESAMPLES)
+            for counts in (members, others)
+        )
+        return zip(inside, outside, strict=True)
+
+
+def _quantile(
+    measure: Callable[[Counts, Counts], float],
+    resamples: Iterable[tuple[Counts, Counts]],
+    confidence: float,
+) -> float:
+    return float(np.quantile([measure(*counts) for counts in resamples], confidence))
 
 
 def without_holders(by_holder: Counts, others: Counts, faulty: int, *, leakiest: bool) -> Counts:

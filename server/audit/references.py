@@ -1,7 +1,10 @@
 """Reference models: trained as the audited model was, and each only once."""
 
+import contextlib
 import hashlib
+import inspect
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +17,15 @@ from fedsieve.common.data import Samples, Schema
 from fedsieve.common.errors import RunError
 from fedsieve.common.files import Arrays, encode_stored, read_stored, write_atomically
 from fedsieve.common.learner import Learner, Work
+from fedsieve.common.messages import VERSION
 from fedsieve.common.scores import Floats
 from fedsieve.common.settings import Method
 from fedsieve.common.task import Loss, build_model, errors_of, find_loss
 from fedsieve.server.model_file import load_weights, weights_of
-from fedsieve.server.optimizer import build_optimizer, learning_rate, take_step
+from fedsieve.server.optimizer import learning_rate, optimizer_for, take_step
 
 _MOMENTS = 10
+_TRIAL_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,7 @@ class References:
         digest = hashlib.sha256(
             f"{method.model_dump(exclude={'device'})}{self.schema!r}".encode()
             + samples.ids.tobytes()
+            + self._code(method, samples, probe)
         )
         if probe:
             digest.update(probe.error_name.encode() + probe.samples.ids.tobytes())
@@ -85,6 +91,33 @@ class References:
             arrays = weights_of(model)
         write_atomically(path, encode_stored(note, arrays), mode=0o600)
         return arrays
+
+    def _code(self, method: Method, samples: Samples, probe: Probe | None) -> bytes:
+        """Changes with the user's code: by its text, and by what it does in its first rounds.
+
+        The text misses what it imports or reads, and the rounds miss what it does only later.
+        """
+        names = [
+            method.model,
+            method.loss,
+            method.optimizer.name,
+            probe.error_name if probe else "",
+        ]
+        if not (own := [name for name in names if ":" in name]):
+            return VERSION.encode()
+        recipe = method.recipe.model_copy(update={"noise_multiplier": 0, "local_steps": 1})
+        brief = method.model_copy(update={"rounds": 2, "recipe": recipe})
+        few = samples[:_TRIAL_SAMPLES]
+        *_, model = train_alone(brief, self.schema, few, "trial")
+        error = probe.error if probe else find_loss(method.loss)
+        digest = hashlib.sha256(errors_of(model, few, error).tobytes())
+        for weights in weights_of(model).values():
+            digest.update(weights.tobytes())
+        modules = {name.partition(":")[0] for name in own}
+        for name in sorted(modules | {type(layer).__module__ for layer in model.modules()}):
+            with contextlib.suppress(OSError, TypeError):  # a notebook has no file
+                digest.update(Path(inspect.getfile(sys.modules.get(name))).read_bytes())  # type: ignore[arg-type]
+        return VERSION.encode() + digest.digest()
 
     def _scaled(self, count: int) -> Method:
         """One learner stands in for all clients. It makes as many passes as they did, if it can."""
@@ -102,9 +135,7 @@ def train_alone(method: Method, schema: Schema, samples: Samples, name: str) -> 
     """Train as a federation of one client would. Gives the model at moments up to its end."""
     model = build_model(method.model, schema, method.seed, name, device=method.device)
     learner = Learner(model, samples, name=name, loss=find_loss(method.loss))
-    optimizer, schedule = build_optimizer(
-        model, method.optimizer, method.rounds, method.temperature, (method.seed, name)
-    )
+    optimizer, schedule = optimizer_for(model, method, name)
     moments = {math.ceil(method.rounds * (i + 1) / _MOMENTS) for i in range(_MOMENTS)}
     recipe, gradient = method.recipe.model_dump(), None
     for number in range(1, method.rounds + 1):

@@ -51,9 +51,15 @@ class Change:
         """A client is sent only the shadow samples that it is to hold, and hears only of those."""
         admit = shadow.samples_of(self.admitted & (self.arrays["holder"] == holder))
         arrays = {name: array for name, array in self.arrays.items() if "/" in name}
-        arrays |= prefixed("admit", admit.arrays()) | {"withdraw": shadow.keys[self.withdrawn]}
+        held = held_by == holder
+        arrays |= prefixed("admit", admit.arrays())
+        arrays["withdraw"] = shadow.keys[self.withdrawn & held]
+        # Where members were not planted, any client may hold them. Only one who knows a whole
+        # record can recognise its hash.
+        arrays["withdraw-records"] = shadow.samples_of(
+            self.withdrawn & (held_by == NOBODY)
+        ).contents
         if "seen" in self.arrays:
-            held = held_by == holder
             arrays |= {"seen/keys": shadow.keys[held], "seen/by": self.arrays["seen"][:, held]}
         return pack(self.note, arrays)
 

@@ -1,18 +1,21 @@
 """Scores the shadow set and any other samples, against references trained on parts of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import nn
 
 from fedsieve.common.data import Samples
+from fedsieve.common.data.rows import chunks
+from fedsieve.common.models import Factors
 from fedsieve.common.plugins import resolve
 from fedsieve.common.scores import SCORES, Errors, Floats, Mask, Score, unseen
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import AuditSettings
-from fedsieve.common.task import find_loss
+from fedsieve.common.task import batch_of, device_of, find_loss
 from fedsieve.server.audit.rates import auc
 from fedsieve.server.audit.references import Probe, References
 from fedsieve.server.audit.sampling import folds, sample_shadow
@@ -59,13 +62,24 @@ class Scorer:
         trained = np.stack([self._probe.errors(model) for model in draws])
         offline = self._offline(trained)
         scores, *_ = self._by_unit(self._score.compute(replace(offline, use=offline.use | True)))
-        member, plain = self._shadow.member, self._by_unit(-trained.mean(axis=0))
-        # References that were trained unlike the model could drown what its bare errors give away.
+        best = Scored(scores, *self._by_unit(self._score.compute(offline)))
+        member = self._shadow.member
         if self._score is SCORES["trace"] and member is not None and 0 < member.mean() < 1:
-            bare, found = (auc(s[member], s[~member], 0.95) for s in (plain[0], scores))
-            if bare.lower > max(found.value, 0.5):
-                return Scored(plain[0], *plain)
-        return Scored(scores, *self._by_unit(self._score.compute(offline)))
+            for plain in map(self._by_unit, self._plain_scores(trained, draws[-1])):
+                bare, found = (auc(s[member], s[~member], 0.95) for s in (plain[0], best.shadow))
+                if bare.lower > max(found.value, 0.5):
+                    best = Scored(plain[0], *plain)
+        return best
+
+    def _plain_scores(self, trained: Floats, model: nn.Module) -> Iterator[Floats]:
+        """What needs no references, which could drown it if they were trained unlike the model."""
+        yield -trained.mean(axis=0)
+        if isinstance(model, Factors):  # whoever holds the file can look an id up in it
+            x = self._probe.samples.x
+            batches = (
+                batch_of(x, rows, device_of(model)) for rows in chunks(len(x), 4 * x.shape[1])
+            )
+            yield -torch.cat(list(map(model.unseen_ids, batches))).double().numpy(force=True)
 
     def held_out(self) -> tuple[Floats, Mask]:
         """Scores and membership with two further references, in turn, as the trained model."""

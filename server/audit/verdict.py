@@ -120,7 +120,16 @@ def judge(bounds: Bounds, sealed: int, prior: float, settings: AuditSettings) ->
     report = undecided(reason, settings).model_copy(
         update=dict(bounds) | {"verdict": verdict, "sealed": sealed, "prior": prior}
     )
-    if verdict == "inconclusive" and not report.calls_for_retraining:
+    if (
+        verdict == "inconclusive"
+        and settings.statistic == "max"
+        and bounds.upper > settings.threshold
+    ):
+        report.reason = (
+            "samples can show the largest leakage to be over its limit, but never under it: to "
+            "release a model, judge the mean, and let audit.tail limit the most exposed"
+        )
+    elif verdict == "inconclusive" and not report.calls_for_retraining:
         # The bounds are then all noise, which falls with the square root of the sample size.
         excess = max(
             bounds.upper / settings.threshold, (bounds.tail.upper - TAIL) / (settings.tail - TAIL)

@@ -17,7 +17,8 @@ def build_rule(settings: RuleSettings, *, clients: int, faulty: int) -> Rule:
     if name == "sieve":
         return Sieve(faulty)
     if name == "rank":
-        return Rank(settings.keep or clients - faulty, distance=distance)
+        keep = settings.keep or clients - faulty
+        return Rank(keep, distance=distance, max_faulty=max(0, min(faulty, clients - keep)))
     if settings.max_deviation is not None:
         return Threshold(settings.max_deviation, distance=distance)
     if ":" in name:

@@ -39,11 +39,15 @@ class Threshold:
 
 @dataclass(frozen=True)
 class Rank:
-    """Trusts the `keep` gradients of smallest deviation. The earlier row wins a tie."""
+    """Trusts the `keep` gradients of smallest deviation. The earlier row wins a tie.
+
+    Where few are given, it trusts fewer, so that at least `max_faulty` are left out.
+    """
 
     keep: int
     _: KW_ONLY
     distance: Distance = euclidean
+    max_faulty: int = 0
 
     def __post_init__(self) -> None:
         if self.keep < 1:
@@ -53,7 +57,8 @@ class Rank:
         check_input(gradients, anchor)
         deviations = _deviations(gradients, self.distance)
         trusted = np.zeros(len(gradients), dtype=bool)
-        trusted[np.argsort(deviations, kind="stable")[: self.keep]] = True
+        keep = max(1, min(self.keep, len(gradients) - self.max_faulty))
+        trusted[np.argsort(deviations, kind="stable")[:keep]] = True
         return select(gradients, trusted & np.isfinite(deviations), deviations)
 
 

@@ -44,13 +44,19 @@ class Sieve:
         *,
         anchor: Tensor | None = None,
         history: History | None = None,
-        classes: Tensor | Iterable[Tensor] = (),
+        classes: Tensor | Iterable[Tensor] | None = None,
     ) -> Selection:
         """With a history, the anchor is used class by class: `classes` is (k, d), or in parts."""
         check_input(gradients, anchor)
         count = len(gradients)
         faulty = self._faulty_among(count)
-        if not history:
+        if history and anchor is not None:
+            raise ValueError(
+                "with a history, Sieve takes the anchor as `classes`: a gradient for each class"
+            )
+        if not history and classes is not None:
+            raise ValueError("`classes` needs a history: in a single round, pass `anchor`")
+        if classes is None:
             classes = () if anchor is None else anchor[None]
         gram = gram_matrix(gradients, [classes] if isinstance(classes, Tensor) else classes)
         usable = gram.diagonal() < 1e300  # excludes NaN, and leaves room for sums
