@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # mypy and protoc need to see the folders under the name that they install as.
 SOURCES := $(VENV)/sources
-PACKAGES := common server client lab cli api
+PACKAGES := common server client lab report api cli
 
 .PHONY: install demo test lint proto
 
@@ -30,4 +30,4 @@ lint: install
 
 proto: install
 	$(BIN)/python -m grpc_tools.protoc -I $(SOURCES) --python_out=$(SOURCES) --pyi_out=$(SOURCES) \
-		fedsieve/common/wire/grid.proto
+		fedsieve/common/transport/grid.proto

@@ -1,24 +1,16 @@
-"""Each command as a function. Keywords are settings, as in a TOML file: see docs/python.md."""
+"""Each command as a function. Keywords are settings, as in a TOML file: see docs/python.md.
 
-from fedsieve.api.commands import audit, client, demo, lab, provision, run, server
-from fedsieve.cli.new import new_project as new
-from fedsieve.cli.predict import Predictor
-from fedsieve.cli.report import write_report as report
-from fedsieve.common.errors import InputError, RunError
-from fedsieve.common.wire.authority import Authority
+Nothing here prints. A name is imported when it is first used, since most need torch.
+"""
 
-__all__ = [
-    "Authority",
-    "InputError",
-    "Predictor",
-    "RunError",
-    "audit",
-    "client",
-    "demo",
-    "lab",
-    "new",
-    "provision",
-    "report",
-    "run",
-    "server",
-]
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedsieve.api.jobs import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_") and name != "__all__":
+        raise AttributeError(name)
+    return getattr(import_module("fedsieve.api.jobs"), name)

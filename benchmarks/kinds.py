@@ -13,12 +13,12 @@ from pathlib import Path
 
 import torch
 
-from fedsieve.cli.wording import quality
-from fedsieve.common.metrics import metrics_of
+from fedsieve.api.splitting import share_out
 from fedsieve.common.settings import RunSettings, load_settings
-from fedsieve.lab.parties import share_out
+from fedsieve.common.task.metrics import metrics_of
+from fedsieve.report.wording import quality
 from fedsieve.server.audit.references import train_alone
-from fedsieve.server.store import read_summary
+from fedsieve.server.run.store import read_summary
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "kinds"
 

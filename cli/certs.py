@@ -26,7 +26,7 @@ def init(
     days: Days = 365,
 ) -> None:
     """Make a CA, the server's bundle, and a bundle for each --client."""
-    from fedsieve.common.wire.authority import Authority, check_client_name
+    from fedsieve.common.transport.authority import Authority, check_client_name
 
     for name in client or []:
         check_client_name(name)
@@ -39,7 +39,7 @@ def init(
 @app.command()
 def add(folder: Folder, names: Names, days: Days = 365) -> None:
     """Make a bundle for each client, or renew it. A running server accepts it at once."""
-    from fedsieve.common.wire.authority import Authority
+    from fedsieve.common.transport.authority import Authority
 
     for name in names:
         typer.echo(f"The bundle for {name} is {Authority(folder).issue_client(name, days=days)}")
@@ -48,7 +48,7 @@ def add(folder: Folder, names: Names, days: Days = 365) -> None:
 @app.command()
 def server(folder: Folder, host: Hosts = None, days: Days = 365) -> None:
     """Make the server's bundle again, to renew it or to change its hosts."""
-    from fedsieve.common.wire.authority import Authority
+    from fedsieve.common.transport.authority import Authority
 
     Authority(folder).issue_server(host or [], days=days)
     typer.echo(f"The server's bundle is {folder / 'server'}")
@@ -57,7 +57,7 @@ def server(folder: Folder, host: Hosts = None, days: Days = 365) -> None:
 @app.command()
 def revoke(folder: Folder, names: Names) -> None:
     """Revoke every certificate of these clients."""
-    from fedsieve.common.wire.authority import Authority
+    from fedsieve.common.transport.authority import Authority
 
     for name in names:
         Authority(folder).revoke(name)

@@ -10,8 +10,6 @@ from rich.table import Table
 # Names and messages from clients must stay text.
 console = Console(markup=False, highlight=False, emoji=False)
 
-TIMESTAMP = "%(asctime)s "
-
 _QUIET_SECONDS = 30
 _MAX_REMEMBERED = 10_000
 
@@ -35,12 +33,12 @@ class _Handler(logging.Handler):
         console.print(self.format(record), style="yellow" if warning else None, soft_wrap=True)
 
 
-def show_logs(*, prefix: str = "", level: int = logging.INFO) -> None:
-    handler = _Handler()
+def show_logs(*, timed: bool) -> None:
+    handler, prefix = _Handler(), "%(asctime)s " if timed else ""
     handler.setFormatter(logging.Formatter(f"{prefix}%(message)s", datefmt="%Y-%m-%d %H:%M:%S"))
     logger = logging.getLogger("fedsieve")
     logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(level)
+    logger.setLevel(logging.INFO)
 
 
 def print_table(heads: list[str], rows: list[list[str]]) -> None:

@@ -1,11 +1,13 @@
 """The commands and their flags."""
 
 import io
+import os
 import signal
 import sys
+from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 import typer
@@ -60,6 +62,23 @@ def _settings_flags(context: typer.Context, *others: str) -> dict[str, Any]:
     return flags
 
 
+def _show_logs(*, timed: bool = False) -> None:
+    from fedsieve.cli.console import show_logs
+
+    show_logs(timed=timed)
+
+
+def _follow(job: Callable[..., Any], out: Path) -> None:
+    """Show a run's progress and then its summary, and exit with its status."""
+    from fedsieve.cli.progress import live_progress
+
+    with live_progress() as on_event:
+        summary = job(on_event=on_event)
+    from fedsieve.cli.summary import show_summary
+
+    raise typer.Exit(show_summary(summary, out))
+
+
 @app.command()
 def demo(
     out: Annotated[Path | None, Option(help="Default: a new folder under runs/.")] = None,
@@ -67,14 +86,13 @@ def demo(
     resume: Resume = False,
 ) -> None:
     """Train on handwritten digits with one attacker, then audit and retrain."""
-    from fedsieve.cli.demo import demo_settings
-    from fedsieve.cli.local import run_locally
+    from fedsieve.api.digits import demo_settings
+    from fedsieve.api.local import run_locally
 
+    _show_logs()
     out = out or Path("runs", f"demo-{datetime.now():%Y%m%d-%H%M%S}")
-    with TemporaryDirectory(prefix="fedsieve-") as folder:
-        raise typer.Exit(
-            run_locally(demo_settings(Path(folder), {"seed": seed}), out, resume=resume)
-        )
+    with demo_settings({"seed": seed}) as settings:
+        _follow(partial(run_locally, settings, out, resume=resume), out)
 
 
 @app.command()
@@ -105,11 +123,12 @@ def run(
     config: Config = None,
 ) -> None:
     """Split data among client processes on this machine; train, audit and retrain."""
-    from fedsieve.cli.local import run_locally
+    from fedsieve.api.local import run_locally
     from fedsieve.common.settings import RunSettings, load_settings
 
     settings = load_settings(RunSettings, config, _settings_flags(context, "out", "resume"))
-    raise typer.Exit(run_locally(settings, out, resume=resume))
+    _show_logs()
+    _follow(partial(run_locally, settings, out, resume=resume), out)
 
 
 @app.command()
@@ -136,19 +155,18 @@ def server(
     config: Config = None,
 ) -> None:
     """Serve one run to clients on other machines."""
-    from fedsieve.cli.handshakes import explained_handshakes
     from fedsieve.common.settings import ServerSettings, load_settings
 
     flags = _settings_flags(context, "out", "resume", "certs")
     settings = load_settings(ServerSettings, config, flags)
-    with explained_handshakes():
-        from fedsieve.cli.serving import run_server
+    from fedsieve.api.serving import run_server
 
-        def stay() -> None:
-            """Clients are about to exit. A supervisor that then stops us would hide the verdict."""
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    def stay() -> None:
+        """Clients are about to exit. A supervisor that then stops us would hide the verdict."""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
-        raise typer.Exit(run_server(settings, out, certs, resume=resume, on_verdict=stay))
+    _show_logs(timed=True)
+    _follow(partial(run_server, settings, out, certs, resume=resume, on_verdict=stay), out)
 
 
 @app.command()
@@ -173,8 +191,9 @@ def client(
 
     flags = _settings_flags(context, "server", "certs", "give_up_after")
     settings = load_settings(ClientProcessSettings, config, flags)
-    from fedsieve.cli.joining import run_client
+    from fedsieve.api.joining import run_client
 
+    _show_logs(timed=True)
     run_client(settings, server, certs, give_up_after=give_up_after)
 
 
@@ -188,9 +207,10 @@ def provision(
     config: Config = None,
 ) -> None:
     """Make certificates, data and settings for a trial deployment, such as docker compose's."""
-    from fedsieve.cli.provision import provision
+    from fedsieve.api.provisioning import provision_parties
 
-    provision(out, host or [], config, {"data": data, "label": label, "clients": clients})
+    _show_logs()
+    provision_parties(out, host or [], config, {"data": data, "label": label, "clients": clients})
 
 
 @app.command()
@@ -215,7 +235,8 @@ def audit(
     config: Config = None,
 ) -> None:
     """Measure what a saved model gives away of its training data."""
-    from fedsieve.cli.audit import audit_model, show_audit
+    from fedsieve.api.auditing import audit_model
+    from fedsieve.cli.summary import show_audit
 
     flags = _settings_flags(context, "saved", "out", "cache")
     raise typer.Exit(show_audit(audit_model(saved, out, cache, config, flags), out))
@@ -231,9 +252,9 @@ def lab(
     from fedsieve.common.settings import LabSettings, load_settings
 
     settings = load_settings(LabSettings, config, {})
-    from fedsieve.cli.lab import run_lab
+    from fedsieve.cli.lab import show_sweep
 
-    run_lab(settings, out, jobs)
+    show_sweep(settings, out, jobs)
 
 
 @app.command()
@@ -249,10 +270,9 @@ def predict(
     device: Device = None,
 ) -> None:
     """Write each sample's class and class probabilities, or the number predicted."""
-    from fedsieve.cli.console import show_logs
-    from fedsieve.cli.predict import Predictor
+    from fedsieve.api.predicting import Predictor
 
-    show_logs()
+    _show_logs()
     predictor = Predictor(
         folder, model=model, reader=reader, day_first=day_first, device=device or "cpu"
     )
@@ -262,7 +282,7 @@ def predict(
 @app.command()
 def new(name: Annotated[Path, Argument(help="The folder to make.")]) -> None:
     """Write a small working project, to put your own model and data in."""
-    from fedsieve.cli.new import new_project
+    from fedsieve.api.project import new_project
 
     new_project(name)
     typer.echo(f"Wrote {name}. In it, try: fedsieve run --config settings.toml --out runs/first")
@@ -271,9 +291,10 @@ def new(name: Annotated[Path, Argument(help="The folder to make.")]) -> None:
 @app.command()
 def report(folder: RunFolder) -> None:
     """Write report.html and print the summary, for a run that has ended or is under way."""
-    from fedsieve.cli.summary import close_run
+    from fedsieve.cli.summary import show_summary
+    from fedsieve.report.page import write_report
 
-    close_run(folder)
+    show_summary(write_report(folder), folder)
 
 
 def main() -> None:
@@ -287,6 +308,7 @@ def main() -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # α in an ASCII locale
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it would log every failed handshake
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
     try:

@@ -1,18 +1,18 @@
-"""The closing summary."""
+"""What a command prints when it ends."""
 
 from pathlib import Path
 
-from fedsieve.cli import wording
 from fedsieve.cli.console import console, print_table
-from fedsieve.cli.report import write_report
+from fedsieve.report import wording
+from fedsieve.server.audit import AuditReport
+from fedsieve.server.run.records import Summary
 
 NOT_RELEASED = 3
 _MAX_CLIENT_ROWS = 12
 
 
-def close_run(folder: Path) -> int:
-    """Write the report, print the summary, and give the exit status."""
-    summary = write_report(folder)
+def show_summary(summary: Summary, folder: Path) -> int:
+    """Give the exit status."""
     heads, rows = wording.client_table(summary)
     print_table(heads, rows[:_MAX_CLIENT_ROWS])
     console.print(wording.CLIENT_NOTE, style="dim")
@@ -32,3 +32,16 @@ def close_run(folder: Path) -> int:
         console.print(f"Model         {folder / summary.model_file}", soft_wrap=True)
     console.print(f"Report        {folder / 'report.html'}", soft_wrap=True)
     return 0 if summary.released else NOT_RELEASED
+
+
+def show_audit(report: AuditReport, out: Path) -> int:
+    """Give the exit status."""
+    if report.leakage is not None:
+        print_table(*wording.figures_table(report))
+    if report.classes:
+        print_table(*wording.class_table(report))
+    colour = "green" if report.verdict == "passed" else "red"
+    console.print(f"\nVerdict: {report.verdict}.", style=f"bold {colour}")
+    console.print(wording.reason_line(report))
+    console.print(f"\nResults  {out}", soft_wrap=True)
+    return 0 if report.verdict == "passed" else NOT_RELEASED

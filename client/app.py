@@ -13,9 +13,8 @@ from fedsieve.client.momentum import restore_momentum, save_momentum
 from fedsieve.client.participant import Mismatch, Participant, Prepare
 from fedsieve.client.training import reply_with_gradient
 from fedsieve.common.errors import InputError, printable
-from fedsieve.common.files import Arrays, encode_stored, read_stored, write_atomically
 from fedsieve.common.learner import Work
-from fedsieve.common.messages import (
+from fedsieve.common.protocol.messages import (
     MISMATCH,
     NOT_READY,
     VERSION,
@@ -28,7 +27,8 @@ from fedsieve.common.messages import (
     pack,
 )
 from fedsieve.common.settings import ClientSettings, load_settings
-from fedsieve.common.wire.nodes import failure
+from fedsieve.common.storage.files import Arrays, encode_stored, read_stored, write_atomically
+from fedsieve.common.transport.nodes import failure
 
 log = logging.getLogger(__name__)
 

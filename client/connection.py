@@ -5,8 +5,6 @@ import ipaddress
 import logging
 import queue
 import random
-import socket
-import ssl
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,9 +14,9 @@ from flwr.app import Context, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 
 from fedsieve.common.errors import InputError, RunError, printable
-from fedsieve.common.messages import MISMATCH
-from fedsieve.common.wire.certificates import CERTIFICATE, KEY, Bundle
-from fedsieve.common.wire.frames import (
+from fedsieve.common.protocol.messages import MISMATCH
+from fedsieve.common.transport.certificates import Bundle
+from fedsieve.common.transport.frames import (
     CHANNEL_OPTIONS,
     METHOD,
     SERVICE,
@@ -29,7 +27,7 @@ from fedsieve.common.wire.frames import (
     encode,
     parse,
 )
-from fedsieve.common.wire.nodes import answer, node_id
+from fedsieve.common.transport.nodes import answer, node_id
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +72,7 @@ def connect(
                 code, details = grpc.StatusCode.INTERNAL, str(error)
             finally:
                 stream.close()
-        _raise_if_refused(code, details, bundle, host, int(port))
+        _raise_if_refused(code, details, bundle, host)
         if stream.answered:
             pause, complaint = _FIRST_PAUSE, None
         if stream.admitted:
@@ -133,34 +131,15 @@ def _is_loopback(host: str) -> bool:
         return host.lower().removesuffix(".") == "localhost"
 
 
-def _raise_if_refused(
-    code: grpc.StatusCode, details: str, bundle: Bundle, host: str, port: int
-) -> None:
+def _raise_if_refused(code: grpc.StatusCode, details: str, bundle: Bundle, host: str) -> None:
     if code in (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.ABORTED):
         raise InputError(f"the server refused {bundle.name}: {details}")
     if problem := bundle.problem():  # TLS closes the connection without a word
         raise InputError(f"the server refuses {bundle.name}: {problem}")
     if "unable to get local issuer" in details:
-        _show_certificate(bundle, host, port)
         raise InputError(f"the server and {bundle.folder} belong to different CAs")
     if "hostname verification" in details.lower():
         raise InputError(
             f"the server's certificate is not valid for {host}: "
             f"`fedsieve certs server DIR --host {host}` makes one that is"
         )
-
-
-def _show_certificate(bundle: Bundle, host: str, port: int) -> None:
-    """gRPC hangs up on an unknown server before it has seen our certificate.
-
-    This handshake, which carries no data, lets that server's log say why we cannot join.
-    """
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-    tls.load_cert_chain(bundle.folder / CERTIFICATE, bundle.folder / KEY)
-    tls.set_alpn_protocols(["h2"])
-    with (
-        contextlib.suppress(OSError),
-        tls.wrap_socket(socket.create_connection((host.strip("[]"), port), timeout=5)) as link,
-    ):
-        link.recv(1)

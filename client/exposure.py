@@ -8,12 +8,12 @@ import numpy as np
 
 from fedsieve.client.ledger import Ledger
 from fedsieve.common.data import Dataset
-from fedsieve.common.files import Arrays, under
 from fedsieve.common.learner import Learner
-from fedsieve.common.messages import CLIENT_SCORES, Revision
+from fedsieve.common.protocol.messages import CLIENT_SCORES, Revision
 from fedsieve.common.scores import Floats, Mask, unseen
-from fedsieve.common.spreadsheet import write_csv
-from fedsieve.common.task import errors_of
+from fedsieve.common.storage.files import Arrays, under
+from fedsieve.common.storage.spreadsheet import write_csv
+from fedsieve.common.task.evaluation import errors_of
 
 # A share of fewer would say too much of each.
 _MIN_UNITS_TO_REPORT = 20

@@ -8,8 +8,14 @@ from pydantic import BaseModel
 from fedsieve.common.data import Samples
 from fedsieve.common.data.samples import Ids
 from fedsieve.common.errors import InputError
-from fedsieve.common.files import encode_stored, prefixed, read_stored, under, write_atomically
-from fedsieve.common.messages import Standing
+from fedsieve.common.protocol.messages import Standing
+from fedsieve.common.storage.files import (
+    encode_stored,
+    prefixed,
+    read_stored,
+    under,
+    write_atomically,
+)
 
 
 class _History(BaseModel):

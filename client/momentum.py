@@ -6,9 +6,9 @@ from flwr.app import Context
 from pydantic import BaseModel
 
 from fedsieve.client.training import has_answered, latest_round, remember
-from fedsieve.common.files import encode_stored, read_stored, write_atomically
 from fedsieve.common.learner import Work
-from fedsieve.common.messages import arrays_of
+from fedsieve.common.protocol.messages import arrays_of
+from fedsieve.common.storage.files import encode_stored, read_stored, write_atomically
 
 # The server keeps two checkpoints, and may die before it has written the one that it announced.
 _KEPT = 3

@@ -10,13 +10,14 @@ from fedsieve.client.ledger import Ledger
 from fedsieve.client.withdrawal import choose_withdrawals
 from fedsieve.common.data import Dataset, Samples, Schema, read_labelled
 from fedsieve.common.errors import InputError, printable
-from fedsieve.common.files import Arrays, under
 from fedsieve.common.learner import Learner
-from fedsieve.common.messages import Offer, Revision, Standing
-from fedsieve.common.models import MODELS
+from fedsieve.common.protocol.messages import Offer, Revision, Standing
+from fedsieve.common.protocol.weights import FlatModel
 from fedsieve.common.settings import ClientSettings
-from fedsieve.common.task import build_model, find_loss
-from fedsieve.common.weights import FlatModel
+from fedsieve.common.storage.files import Arrays, under
+from fedsieve.common.task.building import build_model
+from fedsieve.common.task.losses import find_loss
+from fedsieve.common.task.models import MODELS
 
 log = logging.getLogger(__name__)
 

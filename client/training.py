@@ -6,10 +6,10 @@ import time
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 
 from fedsieve.common.errors import printable
-from fedsieve.common.files import Arrays
 from fedsieve.common.learner import Learner, Work
-from fedsieve.common.messages import NOTICE, Setback, arrays_of, note_of, pack
-from fedsieve.common.weights import BUFFERS, as_tensor, narrowed
+from fedsieve.common.protocol.messages import NOTICE, Setback, arrays_of, note_of, pack
+from fedsieve.common.protocol.weights import BUFFERS, as_tensor, narrowed
+from fedsieve.common.storage.files import Arrays
 
 log = logging.getLogger(__name__)
 

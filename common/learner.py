@@ -6,12 +6,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedsieve.common.data import Samples
-from fedsieve.common.messages import RunId
-from fedsieve.common.privacy import check_bound, clipped_sum, noised, poisson_batch
+from fedsieve.common.protocol.messages import RunId
+from fedsieve.common.protocol.weights import FlatModel, flatten
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import PrivateRecipe
-from fedsieve.common.task import Loss, batch_of, device_of, losses_of, seeded, usual_loss
-from fedsieve.common.weights import FlatModel, flatten
+from fedsieve.common.task.devices import batch_of, device_of, seeded
+from fedsieve.common.task.losses import Loss, losses_of, usual_loss
+from fedsieve.common.task.privacy import check_bound, clipped_sum, noised, poisson_batch
 
 
 class Work(PrivateRecipe):

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from fedsieve.client import client_app
 from fedsieve.common.learner import Work
-from fedsieve.common.messages import arrays_of, note_of, pack
+from fedsieve.common.protocol.messages import arrays_of, note_of, pack
+from fedsieve.common.protocol.weights import as_tensor, narrowed
 from fedsieve.common.settings import ClientSettings
-from fedsieve.common.task import seeded
-from fedsieve.common.weights import as_tensor, narrowed
+from fedsieve.common.task.devices import seeded
 from fedsieve.lab.attacks import Attack, View, find_attack
 from fedsieve.server import Sieve
 

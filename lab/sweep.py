@@ -13,12 +13,12 @@ import torch
 from pydantic import BaseModel, ValidationError
 
 from fedsieve.common.errors import InputError, RunError
-from fedsieve.common.files import FORMAT, write_atomically
+from fedsieve.common.storage.files import FORMAT, write_atomically
 from fedsieve.lab.attacks import find_attack
-from fedsieve.lab.trial import ANCHOR_ALONE, HONEST_ALONE, Bench, Outcome, Trial
-from fedsieve.server.holdings import fingerprint
+from fedsieve.lab.trial import ANCHOR_ALONE, HONEST_ALONE, Bench, Trial, TrialResult
 from fedsieve.server.rules.named import build_rule
-from fedsieve.server.store import check_unused, differences, read_json
+from fedsieve.server.run.holdings import fingerprint
+from fedsieve.server.run.store import check_unused, differences, read_json
 
 
 class _Manifest(BaseModel):
@@ -48,7 +48,7 @@ def plan(bench: Bench) -> list[Trial]:
 
 def sweep(
     bench: Bench, folder: Path, jobs: int, on_progress: Callable[[int, int], None]
-) -> list[Outcome]:
+) -> list[TrialResult]:
     trials = list(dict.fromkeys(plan(bench)))
     _claim(bench, folder)
     log = folder / "outcomes.jsonl"
@@ -100,9 +100,9 @@ def _claim(bench: Bench, folder: Path) -> None:
         raise InputError(f"{folder} holds another sweep: {'; '.join(changes)}")
 
 
-def _read(log: Path) -> dict[Trial, Outcome]:
+def _read(log: Path) -> dict[Trial, TrialResult]:
     try:
-        outcomes = [Outcome.model_validate_json(line) for line in log.read_bytes().splitlines()]
+        outcomes = [TrialResult.model_validate_json(line) for line in log.read_bytes().splitlines()]
     except ValidationError as error:
         raise InputError(f"{log} is damaged: {error.errors()[0]['msg']}") from error
     return {Trial.model_validate(dict(outcome)): outcome for outcome in outcomes}

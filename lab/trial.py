@@ -14,21 +14,24 @@ from torch import Tensor, nn
 from fedsieve.client import reply_with_gradient
 from fedsieve.common.data import Dataset, Samples, Schema, read_labelled
 from fedsieve.common.data.dataset import canonical
+from fedsieve.common.data.partitions import deal
 from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.learner import Learner
-from fedsieve.common.messages import record_of
-from fedsieve.common.presets import settled
-from fedsieve.common.rehearsal import rehearse
+from fedsieve.common.protocol.messages import record_of
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import LabSettings, RuleSettings
-from fedsieve.common.task import build_model, class_logits, find_loss, outputs_of, seeded
+from fedsieve.common.storage.model_file import weights_of
+from fedsieve.common.task.building import build_model
+from fedsieve.common.task.devices import seeded
+from fedsieve.common.task.evaluation import outputs_of
+from fedsieve.common.task.losses import class_logits, find_loss
+from fedsieve.common.task.presets import with_presets
+from fedsieve.common.task.rehearsal import rehearse
 from fedsieve.lab.attacks import Attack, View, find_attack, with_trigger
 from fedsieve.lab.hostile import forge_reply, gradient_of
-from fedsieve.lab.partitions import deal
 from fedsieve.server import MemoryGrid, TrustedGradient
-from fedsieve.server.model_file import weights_of
-from fedsieve.server.optimizer import build_optimizer
 from fedsieve.server.rules.named import build_rule
+from fedsieve.server.strategy.optimizer import build_optimizer
 
 HONEST_ALONE, ANCHOR_ALONE = "honest clients alone", "anchor alone"
 REFERENCES = {HONEST_ALONE: RuleSettings(name="mean"), ANCHOR_ALONE: RuleSettings(name="mean")}
@@ -41,7 +44,7 @@ class Trial(BaseModel, frozen=True):
     seed: int
 
 
-class Outcome(Trial, frozen=True):
+class TrialResult(Trial, frozen=True):
     accuracy: float
     backdoor: float
     """The share of other classes' test samples that the trigger turns into the first class."""
@@ -75,7 +78,7 @@ class Bench:
             raise InputError(
                 f"the lab compares classifiers, but the labels of {data.source} are amounts"
             )
-        settings, tests = settled(settings, schema), schema.encode(test)
+        settings, tests = with_presets(settings, schema), schema.encode(test)
         model, loss = build_model(settings.model, schema), find_loss(settings.loss)
         rehearse(model, tests, schema, loss, settings.training.batch_size)
         return cls(settings, data, schema, schema.encode(data), tests)
@@ -95,7 +98,7 @@ class Bench:
         owner = deal(self.data[rows], self.samples.ids[rows], partition, settings.clients, rng)
         return anchor, [rows[owner == client] for client in range(settings.clients)]
 
-    def run(self, trial: Trial) -> Outcome:
+    def run(self, trial: Trial) -> TrialResult:
         settings, attack = self.settings, find_attack(trial.attack)
         anchor, shares = self.split(trial.partition, trial.seed)
         held = {f"client-{i + 1}": self.samples[rows] for i, rows in enumerate(shares)}
@@ -122,7 +125,7 @@ class Bench:
         )
         excluded = self._train(strategy, held, attack, attackers, trial.seed)
         others = self.test[self.test.y != 0]
-        return Outcome(
+        return TrialResult(
             **dict(trial),
             accuracy=_accuracy(model, self.test),
             backdoor=_accuracy(model, with_trigger(others)),

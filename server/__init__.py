@@ -1,9 +1,10 @@
 """The server: the Strategy and its rules, the audit, and the loop that joins them."""
 
 from fedsieve.server.app import server_app
+from fedsieve.server.federation.opening import open_run
 from fedsieve.server.grids import GrpcGrid, MemoryGrid
 from fedsieve.server.rules import Baseline, History, Rank, Rule, Selection, Sieve, Threshold
-from fedsieve.server.strategy import TrustedGradient
+from fedsieve.server.strategy.trusted_gradient import TrustedGradient
 
 __all__ = [
     "Baseline",
@@ -16,5 +17,6 @@ __all__ = [
     "Sieve",
     "Threshold",
     "TrustedGradient",
+    "open_run",
     "server_app",
 ]

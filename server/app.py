@@ -8,14 +8,13 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedsieve.common.errors import InputError
 from fedsieve.common.settings import ServerSettings, load_settings
-from fedsieve.server.federation import Federation
-from fedsieve.server.opening import open_server_run
+from fedsieve.server.federation.opening import open_run
 
 log = logging.getLogger("flwr.fedsieve")  # `flwr run --stream` shows only Flower's loggers
 
 
-def server_app(federation: Federation | None = None) -> ServerApp:
-    """The app that conducts `federation`, or else the run that Flower's run config describes.
+def server_app() -> ServerApp:
+    """The app that conducts the run that Flower's run config describes.
 
     There, `out` is the run's folder, `resume` goes on with it, `config` names a TOML file, and
     the other keys override that file. An empty value counts as not given.
@@ -24,18 +23,14 @@ def server_app(federation: Federation | None = None) -> ServerApp:
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        if federation:
-            federation.conduct(grid)
-            return
         values = {key: value for key, value in context.run_config.items() if value != ""}
         out, config = values.pop("out", None), values.pop("config", None)
         resume = bool(values.pop("resume", False))
         if not out:
             raise InputError("the run config needs `out`, the folder for the results")
         settings = load_settings(ServerSettings, Path(str(config)) if config else None, values)
-        settings, holdings, store = open_server_run(settings, Path(str(out)), resume=resume)
-        with store:
-            summary = Federation(settings, holdings, store).conduct(grid)
+        with open_run(str(out), settings, resume=resume) as run:
+            summary = run.conduct(grid)
         log.info("Verdict: %s. On test data: %s. See %s", summary.verdict, summary.metrics, out)
 
     return app

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import Processes
 
-from fedsieve.common.wire.authority import Authority
+from fedsieve.common.transport.authority import Authority
 from fedsieve.server.audit import leakage
 
 # Flower's own programs would otherwise call home.

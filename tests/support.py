@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
+from fedsieve.api.splitting import share_out
 from fedsieve.client import client_app
 from fedsieve.common.data import write_npz
 from fedsieve.common.settings import ClientSettings, RunSettings
-from fedsieve.lab.parties import share_out
-from fedsieve.server import MemoryGrid
-from fedsieve.server.federation import Federation
+from fedsieve.server import MemoryGrid, open_run
+from fedsieve.server.federation.events import Started
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -172,11 +172,14 @@ class InMemory:
         }
 
     def run(self, grid=None, on_event=lambda event: None):
-        parties = self.parties
-        with parties.open_store(self.out, resume=True) as store:
-            federation = Federation(parties.settings, parties.holdings, store)
-            federation.on_event = on_event
-            return federation.conduct(grid or MemoryGrid(self.apps()))
+        """`on_event` hears of the rounds and audits."""
+
+        def listen(event):
+            return isinstance(event, Started) or on_event(event)
+
+        settings, held = self.parties.settings, self.parties.holdings
+        with open_run(self.out, settings, resume=True, on_event=listen, holdings=held) as run:
+            return run.conduct(grid or MemoryGrid(self.apps()))
 
 
 def leaky(folder, *, audit=None, **settings):

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 from support import InMemory, fedsieve, leaky, save_blobs, summary_of
 
 from fedsieve.common.errors import InputError
-from fedsieve.common.task import find_device
+from fedsieve.common.task.devices import find_device
 from fedsieve.server import Baseline, Rank, Sieve
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from support import blobs
 
+from fedsieve.api.splitting import share_out
 from fedsieve.common.data import Schema, read_dataset, write_npz
 from fedsieve.common.errors import InputError
 from fedsieve.common.settings import RunSettings
-from fedsieve.lab.parties import share_out
 
 CLEAN = "age,height,city,label\n30,1.75,Oslo,yes\n41,1.6,Rome,no\n52,,Oslo,no\n"
 

@@ -11,13 +11,12 @@ from flwr.clientapp import ClientApp
 from flwr.common.serde import message_to_proto
 from support import InMemory, blobs, leaky, save_blobs
 
+from fedsieve.api.splitting import share_out
 from fedsieve.common.data import Schema, read_dataset
 from fedsieve.common.errors import InputError
 from fedsieve.common.settings import RunSettings, SchemaSettings, ServerSettings
-from fedsieve.lab.parties import share_out
-from fedsieve.server import MemoryGrid
-from fedsieve.server.federation import Federation
-from fedsieve.server.opening import open_server_run
+from fedsieve.server import MemoryGrid, open_run
+from fedsieve.server.federation.events import Started
 
 pytestmark = pytest.mark.usefixtures("fewer_resamples")
 
@@ -184,18 +183,20 @@ def test_a_server_draws_a_secret_keeps_it_and_never_hands_it_out(tmp_path):
     settings = ServerSettings(shadow=shadow, test=test, seed=987_654_321, clients=4, rounds=20)
     members, secrets = [], []
 
-    def serve(out, grid=None, on_event=lambda event: None):
-        settled, holdings, store = open_server_run(settings, out, resume=True)
-        members.append(set(holdings.shadow.keys[holdings.shadow.member]))
-        secrets.append(holdings.setup.secret)
-        with store:
-            federation = Federation(settled, holdings, store)
-            federation.on_event = on_event
-            return federation.conduct(grid or MemoryGrid(run.apps()))
+    def serve(out, grid=None, crash=False):
+        def listen(event):
+            if isinstance(event, Started):
+                members.append(set(event.holdings.shadow.keys[event.holdings.shadow.member]))
+                secrets.append(event.holdings.setup.secret)
+            elif crash:
+                raise ZeroDivisionError
+
+        with open_run(out, settings, resume=True, on_event=listen) as opened:
+            return opened.conduct(grid or MemoryGrid(run.apps()))
 
     for out in (run.out, tmp_path / "other"):
         with pytest.raises(ZeroDivisionError):
-            serve(out, on_event=lambda event: 1 / 0)
+            serve(out, crash=True)
     assert (run.out / "state" / "setup.safetensors").stat().st_mode & 0o077 == 0
     run.run = lambda grid: serve(run.out, grid)
     content = handed_out(run)

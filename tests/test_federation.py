@@ -27,7 +27,7 @@ from fedsieve.common.learner import Learner
 from fedsieve.lab.attacks import ATTACKS
 from fedsieve.lab.hostile import attack_mod
 from fedsieve.server import MemoryGrid
-from fedsieve.server.records import RoundLine
+from fedsieve.server.run.records import RoundLine
 
 pytestmark = pytest.mark.usefixtures("fewer_resamples")
 
@@ -264,14 +264,14 @@ def test_a_mismatch_is_refused_at_joining(tmp_path, change, named, monkeypatch, 
                 if change == "version":
                     patch.setattr(client_module, "VERSION", "9.9")
                 if change == "tensors":
-                    patch.setattr("fedsieve.common.task.MODELS", {"mlp": other_mlp})
+                    patch.setattr("fedsieve.common.task.building.MODELS", {"mlp": other_mlp})
                 return apps["client-1"](message, context)
 
     assert "client-1" not in run.run(MemoryGrid(apps | {"client-1": Odd()})).clients
     (told,) = [
         r.message
         for r in caplog.records
-        if r.name == "fedsieve.server.roster" and "Refused" in r.message
+        if r.name == "fedsieve.server.federation.roster" and "Refused" in r.message
     ]
     assert named in told
     assert "secret" not in told

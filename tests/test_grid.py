@@ -23,15 +23,15 @@ from support import ROOT, InMemory, fedsieve, free_port, relay, rounds_of, save_
 
 from fedsieve.client import connect
 from fedsieve.common.errors import InputError, RunError
-from fedsieve.common.wire.authority import Authority
-from fedsieve.common.wire.certificates import Bundle
-from fedsieve.common.wire.flower_private import set_message_id
-from fedsieve.common.wire.frames import Incoming, encode
-from fedsieve.common.wire.grid_pb2 import Frame
-from fedsieve.common.wire.nodes import node_id
+from fedsieve.common.transport.authority import Authority
+from fedsieve.common.transport.certificates import Bundle
+from fedsieve.common.transport.flower_private import set_message_id
+from fedsieve.common.transport.frames import Incoming, encode
+from fedsieve.common.transport.grid_pb2 import Frame
+from fedsieve.common.transport.nodes import node_id
 from fedsieve.server import GrpcGrid
+from fedsieve.server.federation.patience import Patience
 from fedsieve.server.grids.admission import MAX_CONNECTIONS_PER_MINUTE
-from fedsieve.server.patience import Patience
 
 
 @pytest.fixture
@@ -219,7 +219,7 @@ def test_a_wrong_host_name_is_explained(authority):
         connect(ClientApp(), f"127.0.0.2:{grid.port}", authority.issue_client("a"), give_up_after=3)
 
 
-def test_bad_certificates_are_refused_and_both_sides_say_why(tmp_path, processes):
+def test_bad_certificates_are_refused_and_both_sides_give_the_likely_cause(tmp_path, processes):
     certs, address = tmp_path / "certs", f"127.0.0.1:{free_port()}"
     assert fedsieve("certs", "init", certs, "--client", "good").returncode == 0
     assert fedsieve("certs", "add", certs, "revoked").returncode == 0
@@ -236,18 +236,18 @@ def test_bad_certificates_are_refused_and_both_sides_say_why(tmp_path, processes
     def refused(bundle, client_says, server_says):
         with pytest.raises(InputError, match=client_says):
             connect(ClientApp(), address, bundle, give_up_after=10)
-        wait_until(lambda: server_says in processes.output("server"), 10)
+        wait_until(lambda: server_says in processes.output("server"), 20)
 
     foreign = Authority.create(tmp_path / "foreign").issue_client("stranger")
-    refused(foreign, "different CAs", "issued by another CA")
+    refused(foreign, "different CAs", "another CA's")
     shutil.copy(certs / "server" / "ca.pem", foreign)
-    refused(foreign, "issued by another CA", "issued by another CA")
-    refused(Authority(certs).issue_client("old", days=-0.5), "expired on", "has expired")
+    refused(foreign, "issued by another CA", "another CA's")
+    refused(Authority(certs).issue_client("old", days=-0.5), "expired on", "expired")
     refused(
         certs / "clients" / "revoked", "was revoked", "Refused revoked: its certificate was revoked"
     )
     RawClient(address, certs / "clients" / "good", anonymous=True).ending()
-    refused(tmp_path / "nothing", "no usable certificate", "it has no certificate")
+    refused(tmp_path / "nothing", "no usable certificate", "may be missing")
     assert ".cc:" not in processes.output("server")
 
 

@@ -11,10 +11,10 @@ from support import ROOT, InMemory, fedsieve, rounds_of, save_blobs, summary_of
 
 from fedsieve.common.data import Dataset
 from fedsieve.common.data.dataset import Cells
+from fedsieve.common.data.partitions import deal
 from fedsieve.common.errors import InputError
 from fedsieve.common.settings import LabSettings
 from fedsieve.lab.attacks import ATTACKS, View
-from fedsieve.lab.partitions import deal
 from fedsieve.lab.trial import Bench, Trial
 
 EXTENSIONS = "examples.extensions"

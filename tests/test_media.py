@@ -7,7 +7,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 from support import InMemory, save_blobs
 
-from fedsieve.cli.predict import Predictor
+from fedsieve.api.predicting import Predictor
 from fedsieve.common.data import Schema, read_dataset, rows
 from fedsieve.common.errors import InputError
 

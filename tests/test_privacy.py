@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from support import blobs, leaky, save_blobs, withdrawn_at
 
 from fedsieve.client.exposure import Exposure
-from fedsieve.common.messages import Standing, note_of
+from fedsieve.common.protocol.messages import Standing, note_of
 from fedsieve.server import MemoryGrid
 
 pytestmark = pytest.mark.usefixtures("fewer_resamples")

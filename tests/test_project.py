@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import BIN, ROOT, blobs, fedsieve, summary_of
+from support import BIN, ROOT, blobs, fedsieve, save_blobs, summary_of
 
 from fedsieve import api
 
@@ -58,3 +58,26 @@ def test_ratings_are_predicted_as_numbers_and_audited_per_user(tmp_path):
     assert summary.audits[0].sealed < 140
     predicted = api.Predictor(tmp_path / "out")(tmp_path / "ratings.csv")
     assert np.abs(predicted - ratings).mean() == pytest.approx(summary.metrics["mae"], abs=0.05)
+
+
+QUIET_RUN = """
+import logging, sys
+from fedsieve import api
+events, handlers = [], list(logging.getLogger("fedsieve").handlers)
+summary = api.run("out", data="data.npz", clients=2, rounds=5, on_event=events.append)
+assert [type(e) for e in events if not isinstance(e, api.Logged)] == [
+    api.Started, *[api.RoundLine] * 5, api.CycleAudit
+]
+assert any("f = 0" in e.text for e in events if isinstance(e, api.Logged))
+assert summary.audits[0] in events
+assert logging.getLogger("fedsieve").handlers == handlers
+assert not [name for name in sys.modules if name.startswith(("fedsieve.lab", "fedsieve.cli"))]
+"""
+
+
+def test_run_is_silent_reports_through_events_and_needs_no_lab(tmp_path):
+    save_blobs(tmp_path / "data.npz", 300)
+    command = [sys.executable, "-c", QUIET_RUN]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert (result.stdout, result.stderr, result.returncode) == ("", "", 0)
+    assert (tmp_path / "out" / "report.html").exists()

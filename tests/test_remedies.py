@@ -14,11 +14,11 @@ from fedsieve.common import privacy
 from fedsieve.common.data import Samples
 from fedsieve.common.errors import InputError
 from fedsieve.common.learner import Learner, Work
-from fedsieve.common.messages import JOIN, Standing, note_of, pack
+from fedsieve.common.protocol.messages import JOIN, Standing, note_of, pack
+from fedsieve.common.protocol.weights import FlatModel
 from fedsieve.common.settings import AuditedSettings
-from fedsieve.common.weights import FlatModel
 from fedsieve.server import MemoryGrid
-from fedsieve.server.optimizer import optimizer_for, take_step
+from fedsieve.server.strategy.optimizer import optimizer_for, take_step
 
 pytestmark = pytest.mark.usefixtures("fewer_resamples")
 

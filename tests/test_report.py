@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from support import fedsieve, leaky
 
-from fedsieve.cli.report import write_report
+from fedsieve.report.page import write_report
 
 pytestmark = pytest.mark.usefixtures("fewer_resamples")
 

@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import blobs, fedsieve, leaky
 
-from fedsieve.cli.audit import audit_model
+from fedsieve.api.auditing import audit_model
 from fedsieve.common.data import Schema
 from fedsieve.common.data.dataset import MEMBER
 from fedsieve.common.errors import InputError
-from fedsieve.server.saved import SavedModel
+from fedsieve.server.run.saved import SavedModel
 
 pytestmark = pytest.mark.usefixtures("fewer_resamples")
 

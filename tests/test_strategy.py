@@ -15,7 +15,7 @@ from fedsieve.common.data import Samples
 from fedsieve.common.learner import Learner
 from fedsieve.common.settings import OptimizerSettings, Recipe
 from fedsieve.server import MemoryGrid, Rank, Sieve, Threshold, TrustedGradient
-from fedsieve.server.optimizer import build_optimizer
+from fedsieve.server.strategy.optimizer import build_optimizer
 
 RAW = Recipe(momentum=0, batch_size=16)
 

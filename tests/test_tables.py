@@ -11,10 +11,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from fedsieve.api.splitting import share_out
 from fedsieve.common.data import Schema, read_dataset, write_npz
 from fedsieve.common.errors import InputError
 from fedsieve.common.settings import RunSettings, SchemaSettings
-from fedsieve.lab.parties import share_out
 
 HEADER = ["Seen", "Amount", "Note", "Shop ID", "Receipt", "Member", "Label"]
 ROWS = [

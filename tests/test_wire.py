@@ -9,10 +9,10 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedsieve.common.messages import arrays_of
-from fedsieve.common.wire.flower_private import act_as_server, set_message_id
-from fedsieve.common.wire.frames import CHUNK_BYTES, Incoming, WireError, encode, parse
-from fedsieve.common.wire.grid_pb2 import Frame
+from fedsieve.common.protocol.messages import arrays_of
+from fedsieve.common.transport.flower_private import act_as_server, set_message_id
+from fedsieve.common.transport.frames import CHUNK_BYTES, Incoming, WireError, encode, parse
+from fedsieve.common.transport.grid_pb2 import Frame
 
 
 def message_with(*sizes):

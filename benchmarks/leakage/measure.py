@@ -15,10 +15,10 @@ import tomli_w
 import torch
 from attacker import Attacker, confidence
 
+from fedsieve.api.splitting import share_out
 from fedsieve.common.data import read_dataset, write_npz
 from fedsieve.common.settings import RunSettings, load_settings
-from fedsieve.lab.parties import share_out
-from fedsieve.server.saved import SavedModel
+from fedsieve.server.run.saved import SavedModel
 
 NO_AUDIT = {"audit": {"enabled": False}}
 REMEDIES = {

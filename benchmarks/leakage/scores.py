@@ -17,7 +17,7 @@ from fedsieve.common.data import read_dataset
 from fedsieve.common.settings import AuditSettings, RunSettings, load_settings
 from fedsieve.server.audit import Auditor, References, Shadow
 from fedsieve.server.audit.scoring import Scorer
-from fedsieve.server.saved import SavedModel
+from fedsieve.server.run.saved import SavedModel
 
 TRIALS = 100
 PRIOR_SAMPLES = 3700

@@ -17,8 +17,8 @@ import grpc
 import numpy as np
 from timing import free_port, in_process, result_of
 
-from fedsieve.common.wire.authority import Authority
-from fedsieve.common.wire.certificates import Bundle
+from fedsieve.common.transport.authority import Authority
+from fedsieve.common.transport.certificates import Bundle
 
 CLIENTS, CHUNK = 4, 2**20
 SIZES = {100_000: 200, 10_000_000: 8}
@@ -55,7 +55,7 @@ def ours_client(address, certificates, gradient):
     from flwr.clientapp import ClientApp
 
     from fedsieve.client import connect
-    from fedsieve.common.messages import arrays_of, pack
+    from fedsieve.common.protocol.messages import arrays_of, pack
 
     app = ClientApp()
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fedsieve.common.data import rows
 from fedsieve.common.data.dataset import MEMBER, Cells, Dataset, Media, canonical, canonical_all
 from fedsieve.common.data.rows import Array, chunks, lazy
-from fedsieve.common.files import cannot_write
+from fedsieve.common.storage.files import cannot_write
 
 MAX_BYTES = 64 * 2**30
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedsieve.common.data.rows import Array, Rows, chunks, joined
-from fedsieve.common.files import Arrays
+from fedsieve.common.storage.files import Arrays
 
 Ids = NDArray[np.int64]
 

@@ -12,7 +12,7 @@ from fedsieve.common.data.samples import Ids
 from fedsieve.common.scores import Floats, Mask
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import AuditSettings
-from fedsieve.common.spreadsheet import write_csv
+from fedsieve.common.storage.spreadsheet import write_csv
 from fedsieve.server.audit import figures
 from fedsieve.server.audit.calibration import Bins, out_of_fold_posteriors, posteriors
 from fedsieve.server.audit.leakage import Gauge, all_statistics

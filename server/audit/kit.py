@@ -4,13 +4,14 @@ import numpy as np
 from torch import nn
 
 from fedsieve.common.data import Samples
-from fedsieve.common.files import Arrays, prefixed
-from fedsieve.common.messages import CLIENT_SCORES, ClientScore
+from fedsieve.common.protocol.messages import CLIENT_SCORES, ClientScore
+from fedsieve.common.protocol.weights import FlatModel
 from fedsieve.common.scores import unseen
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import AuditSettings
-from fedsieve.common.task import errors_of, find_loss
-from fedsieve.common.weights import FlatModel
+from fedsieve.common.storage.files import Arrays, prefixed
+from fedsieve.common.task.evaluation import errors_of
+from fedsieve.common.task.losses import find_loss
 from fedsieve.server.audit.auditor import Findings
 from fedsieve.server.audit.calibration import Bins, calibrate
 from fedsieve.server.audit.rates import TAIL

@@ -15,14 +15,16 @@ from torch import nn
 
 from fedsieve.common.data import Samples, Schema
 from fedsieve.common.errors import RunError
-from fedsieve.common.files import Arrays, encode_stored, read_stored, write_atomically
 from fedsieve.common.learner import Learner, Work
-from fedsieve.common.messages import VERSION
+from fedsieve.common.protocol.messages import VERSION
 from fedsieve.common.scores import Floats
 from fedsieve.common.settings import Method
-from fedsieve.common.task import Loss, build_model, errors_of, find_loss
-from fedsieve.server.model_file import load_weights, weights_of
-from fedsieve.server.optimizer import learning_rate, optimizer_for, take_step
+from fedsieve.common.storage.files import Arrays, encode_stored, read_stored, write_atomically
+from fedsieve.common.storage.model_file import load_weights, weights_of
+from fedsieve.common.task.building import build_model
+from fedsieve.common.task.evaluation import errors_of
+from fedsieve.common.task.losses import Loss, find_loss
+from fedsieve.server.strategy.optimizer import learning_rate, optimizer_for, take_step
 
 _MOMENTS = 10
 _TRIAL_SAMPLES = 64

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from cryptography import x509
 
 from fedsieve.common.errors import InputError
-from fedsieve.common.wire.certificates import REVOKED, Bundle, expiry_problem
+from fedsieve.common.transport.certificates import REVOKED, Bundle, expiry_problem
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from flwr.proto.node_pb2 import NodeInfo
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from fedsieve.common.messages import NOT_READY
-from fedsieve.common.wire.flower_private import act_as_server, set_message_id
+from fedsieve.common.protocol.messages import NOT_READY
+from fedsieve.common.transport.flower_private import act_as_server, set_message_id
 from fedsieve.server.grids.mailbox import Mailbox
 
 RUN_ID = 1
@@ -36,6 +36,10 @@ class NamedGrid(Grid):
     @abstractmethod
     def names(self) -> dict[int, str]:
         """The connected nodes."""
+
+    def enrolled(self) -> Iterable[str]:
+        """Those who belong to the federation, whether or not they are connected now."""
+        return ()
 
     def set_run(self, run: Run) -> None:
         self._run = run

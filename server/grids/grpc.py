@@ -14,10 +14,9 @@ from cryptography import x509
 from flwr.app import Message
 
 from fedsieve.common.errors import InputError, RunError
-from fedsieve.common.open_files import allow_open_files
 from fedsieve.common.settings import MAX_CLIENTS
-from fedsieve.common.wire.certificates import Bundle, name_in
-from fedsieve.common.wire.frames import (
+from fedsieve.common.transport.certificates import Bundle, name_in
+from fedsieve.common.transport.frames import (
     CHANNEL_OPTIONS,
     METHOD,
     SERVICE,
@@ -25,7 +24,8 @@ from fedsieve.common.wire.frames import (
     AnyFrame,
     parse,
 )
-from fedsieve.common.wire.nodes import node_id
+from fedsieve.common.transport.nodes import node_id
+from fedsieve.common.transport.open_files import allow_open_files
 from fedsieve.server.grids.admission import Admission
 from fedsieve.server.grids.base import MailboxGrid, accept
 from fedsieve.server.grids.link import Link

@@ -10,7 +10,7 @@ from flwr.app import Error, Message
 from flwr.common.constant import ErrorCode
 
 from fedsieve.common.errors import printable
-from fedsieve.common.wire.frames import AnyFrame, Incoming, WireError, encode
+from fedsieve.common.transport.frames import AnyFrame, Incoming, WireError, encode
 from fedsieve.server.grids.mailbox import Mailbox
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from flwr.app import ArrayRecord, Context, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
 
-from fedsieve.common.wire.nodes import answer, node_id
+from fedsieve.common.transport.nodes import answer, node_id
 from fedsieve.server.grids.base import RUN_ID, MailboxGrid, accept
 
 

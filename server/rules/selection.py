@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedsieve.common.protocol.weights import blank
 from fedsieve.common.scores import Floats, Mask
-from fedsieve.common.weights import blank
 
 OUTLIER = "outlier"
 BY_RANK = "left out by rank"

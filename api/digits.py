@@ -1,0 +1,67 @@
+"""The demo's data and settings. The demo itself is `run`."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from fedsieve.common.seeds import generator
+from fedsieve.common.settings import RunSettings, load_settings
+
+log = logging.getLogger(__name__)
+
+_MISLABELLED = 0.1
+_TEST, _SHADOW = 250, 1000
+_SETTINGS = {
+    "model": "mlp",
+    "clients": 7,
+    "attack": "sign-flip",
+    "rounds": 800,
+    "budget": 0.3,
+    "optimizer": {"learning_rate": 0.5},
+    "audit": {"threshold": 0.12, "tail": 0.2, "cycles": 3, "sealed": 0.85, "withdraw": 0.1},
+}
+
+
+@contextmanager
+def demo_settings(flags: dict[str, Any]) -> Iterator[RunSettings]:
+    """The settings that train on the digits, whose files last until the block ends."""
+    with TemporaryDirectory(prefix="fedsieve-") as folder:
+        yield _write_digits(Path(folder), flags)
+
+
+def _write_digits(folder: Path, flags: dict[str, Any]) -> RunSettings:
+    from sklearn.datasets import load_digits
+
+    digits, rng = load_digits(), generator(flags.get("seed") or 0, "demo")
+    order = rng.permutation(len(digits.target))
+    x, y = digits.images[order], digits.target[order]
+    parts = {
+        "test": (0, _TEST),
+        "shadow": (_TEST, _TEST + _SHADOW),
+        "data": (_TEST + _SHADOW, len(y)),
+    }
+    for name, (start, end) in parts.items():
+        if name != "test":
+            wrong = rng.choice(
+                range(start, end), round(_MISLABELLED * (end - start)), replace=False
+            )
+            y[wrong] = (y[wrong] + rng.integers(1, 10, len(wrong))) % 10
+        np.savez(folder / f"{name}.npz", x=x[start:end], y=y[start:end])
+    given = {name: value for name, value in flags.items() if value is not None}
+    paths = {name: folder / f"{name}.npz" for name in parts}
+    settings = load_settings(RunSettings, None, _SETTINGS | paths | given)
+    log.info(
+        "%s",
+        f"Demo: scikit-learn's handwritten digits. client-{settings.clients} attacks, by flipping "
+        f"and scaling its gradient. Clean digits barely leak, so {_MISLABELLED:.0%} of the client "
+        "and shadow samples are mislabelled on purpose: models memorise odd records. So small a "
+        "shadow set cannot prove the default limits, so the demo sets leakage "
+        f"{settings.audit.threshold:g}, and {settings.audit.tail:.0%} of members found at 1% false "
+        "positives.\n",
+    )
+    return settings

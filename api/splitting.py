@@ -1,0 +1,147 @@
+"""Shares one dataset out among a server and its clients."""
+
+import hashlib
+import logging
+import operator
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsieve.common.data import Dataset, Schema, read_labelled
+from fedsieve.common.data.media import decoded, usual_shape
+from fedsieve.common.data.partitions import deal
+from fedsieve.common.data.samples import Samples, Units
+from fedsieve.common.errors import InputError
+from fedsieve.common.scores import Mask
+from fedsieve.common.seeds import derive_seed, generator
+from fedsieve.common.settings import RunSettings
+from fedsieve.common.task.presets import with_presets
+from fedsieve.server.run.holdings import Holdings, fingerprint
+from fedsieve.server.run.migrations import upgrade_settings
+from fedsieve.server.run.setup import Setup
+from fedsieve.server.run.store import setup_of
+
+log = logging.getLogger(__name__)
+
+_TEST_SHARE, _MAX_TEST = 0.15, 10_000
+_SHADOW_SHARE, _MAX_SHADOW = 0.35, 6_000
+_DELIBERATE_OVERLAP = 0.1
+
+
+@dataclass(frozen=True)
+class Parties:
+    settings: RunSettings
+    shadow: Dataset
+    test: Dataset
+    clients: dict[str, Dataset]
+    holdings: Holdings
+
+    @property
+    def attackers(self) -> list[str]:
+        count = (self.settings.attackers or 1) if self.settings.attack else 0
+        return list(self.clients)[len(self.clients) - count :]
+
+    def choices_of(self, client: str) -> dict[str, Any]:
+        """The settings that a client chooses for itself."""
+        attack = {"attack": self.settings.attack} if client in self.attackers else {}
+        return self.settings.model_dump(include={"model", "loss", "device", "budget"}) | attack
+
+
+def share_out(settings: RunSettings, out: Path | None = None) -> Parties:
+    """Set aside whichever of shadow and test data was not given. A unit stays together.
+
+    If `out` holds a run, the parties are those that it began with.
+    """
+    stored = setup_of(out) if out else None
+    setup = stored or Setup()
+    settings = upgrade_settings(settings, setup.began_in)
+    read = partial(read_labelled, settings=settings, dates=setup.reads_dates)
+    paths = settings.data if isinstance(settings.data, list) else [settings.data]
+    files = list(map(read, paths))
+    shadow, test = (read(path) if path else None for path in (settings.shadow, settings.test))
+    if files[0].media:  # once, since decoding is slow
+        shape = usual_shape(shadow or files[0], settings.image_size)
+        files = [decoded(part, shape) for part in files]
+        shadow, test = (part and decoded(part, shape) for part in (shadow, test))
+    data = reduce(operator.add, files)
+    labels = np.unique(np.concatenate([p.require_labels() for p in (data, shadow, test) if p]))
+    # Only for telling copies: the run's own schema must hold nothing of the clients' data.
+    # Pixels need no scaling for that, and it is slow.
+    rough = settings.model_copy(update={"standardise": data.x.ndim == 2})
+    provisional = setup.schema_for("splitting", files[0], labels, rough)
+    samples = reduce(operator.add, map(provisional.encode, files))
+    if not stored:
+        # Repeatable, yet the seed alone, which is often 0, gives nothing away.
+        setup.secret = derive_seed(
+            settings.seed, "secret", hashlib.sha512(samples.ids.tobytes()).hexdigest()
+        )
+    for_test, for_shadow, place = _set_aside(settings, samples, provisional, not test, not shadow)
+    own = ~for_test & ~for_shadow
+    if shadow:
+        held = np.isin(provisional.encode(shadow).keys, samples.keys[own])
+        settings, shadow = _resolve_overlap(settings, shadow, held)
+    shadow, test = shadow or data[for_shadow], test or data[for_test]
+    holdings = Holdings.of(settings, setup, shadow, test, labels)
+    for part in files if holdings.schema.columns else ():
+        holdings.schema.features(part)  # so that a misfit is reported before any client starts
+
+    owner = np.repeat(range(len(files)), list(map(len, files)))[own]
+    if len(files) == 1:
+        rng = generator(settings.seed, "partition")
+        owner = deal(data[own], place[own], settings.partition, settings.clients, rng)
+    clients = {
+        f"client-{i + 1}": data[np.flatnonzero(own)[owner == i]] for i in range(settings.clients)
+    }
+    for (name, part), path in zip(clients.items(), paths if len(paths) > 1 else (), strict=False):
+        if not part:
+            raise InputError(
+                f"{path} has too few samples: none is left once the server has its part"
+            )
+        log.info("%s holds %s", name, path)
+    holdings.fingerprints["data"] = fingerprint(samples.ids)
+    return Parties(with_presets(settings, holdings.schema), shadow, test, clients, holdings)
+
+
+def _set_aside(
+    settings: RunSettings, samples: Samples, schema: Schema, test: bool, shadow: bool
+) -> tuple[Mask, Mask, NDArray[np.int64]]:
+    """Which samples are for the test and the shadow set, and a random number for each unit."""
+    units = samples.units
+    place = generator(settings.seed, "split").permutation(len(units))[units.index]
+    tests = test * min(int(_TEST_SHARE * len(units)), _MAX_TEST)
+    for_test = place < tests
+    if test and schema.user in [column.name for column in schema.columns]:
+        # A recommender is for users whom it knows, so it is tested on some records of each.
+        records = Units.of(samples.ids)
+        count = min(int(_TEST_SHARE * len(records)), _MAX_TEST)
+        for_test = generator(settings.seed, "test").permutation(len(records))[records.index] < count
+        tests = 0
+    aside = tests + shadow * min(int(_SHADOW_SHARE * len(units)), _MAX_SHADOW)
+    if len(units) - aside < settings.clients or ((test or shadow) and len(units) < 20):
+        raise InputError(
+            f"the data has {len(units)} different {'users' if schema.user else 'samples'}: too few "
+            f"for {settings.clients} clients and the server"
+        )
+    return for_test, (place < aside) & ~for_test, place
+
+
+def _resolve_overlap(
+    settings: RunSettings, shadow: Dataset, held: Mask
+) -> tuple[RunSettings, Dataset]:
+    """A shadow sample that a client holds is a member, and must never pass for a non-member."""
+    membership = settings.audit.membership
+    if membership == "unknown":
+        return settings, shadow
+    if membership == "planted" and shadow.member is None and held.mean() < _DELIBERATE_OVERLAP:
+        if held.any():
+            log.info("Set aside %d shadow samples that the clients already hold", held.sum())
+        return settings, shadow[~held]
+    if shadow.member is None:
+        log.info("The clients already hold %d shadow samples, so none are planted", held.sum())
+        shadow = replace(shadow, member=held)
+    audit = settings.audit.model_copy(update={"membership": "given"})
+    return settings.model_copy(update={"audit": audit}), shadow

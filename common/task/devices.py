@@ -1,0 +1,59 @@
+"""Where a model computes, and with what randomness."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fedsieve.common.data.rows import Array
+from fedsieve.common.errors import InputError
+from fedsieve.common.seeds import derive_seed
+from fedsieve.common.settings import DEVICES
+
+_MIN_SIZE_FOR_THREADS = 500_000
+
+
+def find_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if not re.fullmatch(DEVICES, name):
+        raise InputError(f"unknown device {name!r}: use cpu, cuda, cuda:N or auto")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"device is {name}, but torch finds {torch.cuda.device_count()} CUDA devices"
+        )
+    return device
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+@contextmanager
+def seeded(*key: int | str) -> Iterator[None]:
+    """Fix torch's randomness for a block, without disturbing the caller's."""
+    # CUDA has no generators until it is first used.
+    generators = [torch.default_generator, *torch.cuda.default_generators]
+    states = [generator.get_state() for generator in generators]
+    for generator in generators:
+        generator.manual_seed(derive_seed(*key))
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def batch_of(x: Array, rows: NDArray[np.int64] | slice, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.asarray(x[rows])).to(device)
+
+
+def use_threads(model: nn.Module) -> None:
+    """A small model's operations take less time than handing them to other threads would."""
+    if sum(parameter.numel() for parameter in model.parameters()) < _MIN_SIZE_FOR_THREADS:
+        torch.set_num_threads(1)

@@ -1,0 +1,1 @@
+"""The loop that trains, audits and retrains, and its view of the clients."""

@@ -1,0 +1,237 @@
+"""A view of any Flower Grid that shows only the clients who are ready to train."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedsieve.common.errors import InputError, RunError, printable
+from fedsieve.common.protocol.messages import ASSESS, JOIN, MISMATCH, REVISE, Standing, note_of
+from fedsieve.server.federation.patience import Patience
+from fedsieve.server.grids.base import EXPIRED, MailboxGrid, NamedGrid, is_absence
+from fedsieve.server.grids.names import NodeNames
+from fedsieve.server.run.records import Progress
+
+log = logging.getLogger(__name__)
+
+# Joining reads a client's data and revising scores it, which may take far longer than a round.
+_ENROLMENT_DEADLINES = 10
+_REJOIN_PAUSE = 1.0
+_REFUSAL_PAUSE = 5.0
+_FOREIGN_POLL = 0.1
+_REMINDER = 30.0
+# TLS refuses such a client before the server hears of it.
+_WHY_ABSENT = (
+    "If a client is running but does not connect, its certificate may be missing, expired or "
+    "another CA's, or the server's may not name the host that it uses. Its own log says which."
+)
+
+
+@dataclass
+class _Request:
+    node: int
+    name: str
+    kind: str
+    expires: float
+
+
+class Roster(NamedGrid):
+    """Enrols each client in the background: it joins, then applies each revision that it lacks.
+
+    A client that leaves must enrol again, and one that owes a reply is sent nothing more.
+    `revision_for(number, name)` gives a revision's content. Clients' counts go to `progress`.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        offer: RecordDict,
+        revision_for: Callable[[int, str], RecordDict],
+        progress: Progress,
+        *,
+        faulty: int,
+        deadline: float,
+        needs_everyone: bool = False,
+    ) -> None:
+        self._revisions = 0
+        self._progress = progress
+        self._needs_everyone = needs_everyone
+        self._grid = grid
+        self._names = NodeNames()
+        self._offer = offer
+        self._revision_for = revision_for
+        self._faulty = faulty
+        self._deadline = deadline
+        self._patience = Patience(deadline)
+        self._connected: dict[int, str] = {}
+        self._applied: dict[int, int] = {}
+        self._requests: dict[str, _Request] = {}
+        self._not_before: dict[int, float] = {}
+        self._refused: set[int] = set()
+        self._known: set[str] = set()
+
+    def names(self) -> dict[int, str]:
+        self._refresh()
+        busy = {request.node for request in self._requests.values()}
+        return {
+            node: name
+            for node, name in self._connected.items()
+            if self._applied.get(node, -1) >= self._revisions and node not in busy
+        }
+
+    def enrolled(self) -> Iterable[str]:
+        return self._progress.standings
+
+    def require(self, *, revisions: int) -> None:
+        """From now on, a client is ready only once it has applied so many."""
+        self._revisions = revisions
+
+    def gather(self, *, wait: float = 0, expected: int = 0, known: Iterable[str] = ()) -> list[str]:
+        """Wait without limit for a quorum, and give the names of those who are ready.
+
+        For `wait` seconds, also wait for all who are enrolling, and for `expected` clients.
+        """
+        self._known.update(known)
+        quorum, start = 2 * self._faulty + 1, time.monotonic()
+        said, remind_at = "", start + 5
+        while True:
+            ready, now = sorted(self.names().values()), time.monotonic()
+            wanted = max(expected, len(self._connected.keys() - self._refused))
+            needed = max(quorum, wanted if now - start < wait else 0)
+            if len(ready) >= needed:
+                return ready
+            absent = ", ".join(sorted(self._known.difference(ready))) or "clients to join"
+            news = f"Waiting for {absent}: {len(ready)} ready, {needed} needed"
+            if now > remind_at or (said and news != said):
+                log.warning("%s", news)
+                if len(self._connected) < needed:
+                    log.warning(_WHY_ABSENT)
+                said, remind_at = news, now + _REMINDER
+            self.wait(self._requests, 0.05)
+
+    def assess(self, content_for: Callable[[str], RecordDict]) -> None:
+        """Have those who are present score the last model, and wait for them, but not for ever."""
+        for node, name in self.names().items():
+            self._ask(node, ASSESS, content_for(name))
+        until = time.monotonic() + self._deadline
+        while time.monotonic() < until:
+            if not (owed := [key for key, r in self._requests.items() if r.kind == ASSESS]):
+                return
+            self.wait(owed, 0.05)
+            self.pull_messages(owed)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        messages = list(messages)
+        ids = list(self._grid.push_messages(messages))
+        for message, key in zip(messages, ids, strict=False):
+            if key:  # a SuperLink gives None if the node has just left
+                asked = message.metadata
+                node, expires = asked.dst_node_id, time.monotonic() + asked.ttl
+                name = self._connected.get(node, str(node))
+                self._requests[key] = _Request(node, name, asked.message_type, expires)
+        return [key for key in ids if key]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        ids = list(message_ids)
+        replies = list(self._grid.pull_messages(ids)) if ids else []
+        for reply in replies:
+            request = self._requests.pop(reply.metadata.reply_to_message_id, None)
+            if request and is_absence(reply):
+                if reply.error.code not in EXPIRED:  # one that is only slow need not join again
+                    self._applied.pop(request.node, None)
+            elif request and request.kind in (JOIN, REVISE, ASSESS):
+                self._note_standing(request, reply)
+        return replies
+
+    def wait(self, message_ids: Collection[str], timeout: float) -> None:
+        if isinstance(self._grid, MailboxGrid):
+            self._grid.wait(message_ids, timeout)
+        else:
+            time.sleep(min(timeout, _FOREIGN_POLL))
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        """Once all but f have answered, and a quorum, wait for the rest only as patience allows."""
+        start = time.monotonic()
+        deadline = start + (timeout or self._deadline)
+        awaited = {key: self._requests[key].node for key in self.push_messages(messages)}
+        asked, replies, answers = list(awaited.values()), [], 0
+        enough_at: float | None = None
+        while awaited:
+            arrived, now = self.pull_messages(awaited), time.monotonic()
+            if enough_at is not None:
+                self._patience.spend(awaited.values(), now - enough_at)
+                enough_at = now
+            for reply in arrived:
+                awaited.pop(reply.metadata.reply_to_message_id, None)
+                replies.append(reply)
+                answers += not is_absence(reply)
+            if enough_at is None and answers > 2 * self._faulty and len(awaited) <= self._faulty:
+                enough_at = now
+                self._patience.earn(asked, now - start)
+            allowed = math.inf if enough_at is None else self._patience.longest(awaited.values())
+            left = min(deadline - now, allowed)
+            if left <= 0:
+                break
+            self.wait(awaited, min(left, 1))
+        return replies
+
+    def _refresh(self) -> None:
+        before, self._connected = self._connected, self._names.of(self._grid)
+        for node in before.keys() - self._connected.keys():
+            log.warning("%s left", before[node])
+        self.pull_messages(self._requests)  # a late gradient is stale, and is dropped here
+        self._applied = {n: count for n, count in self._applied.items() if n in self._connected}
+        now = time.monotonic()
+        self._requests = {key: r for key, r in self._requests.items() if now < r.expires}
+        busy = {request.node for request in self._requests.values()}
+        for node, name in self._connected.items():
+            applied = self._applied.get(node)
+            if node in busy:
+                continue
+            if applied is None and now >= self._not_before.get(node, 0):
+                self._not_before[node] = now + _REJOIN_PAUSE
+                self._ask(node, JOIN, self._offer)
+            elif applied is not None and applied < self._revisions:
+                self._ask(node, REVISE, self._revision_for(applied, name))
+
+    def _ask(self, node: int, kind: str, content: RecordDict) -> None:
+        ttl = _ENROLMENT_DEADLINES * self._deadline
+        self.push_messages([Message(content, node, kind, ttl=ttl)])
+
+    def _note_standing(self, request: _Request, reply: Message) -> None:
+        node, name = request.node, request.name
+        try:
+            if reply.has_error():
+                raise ValueError(reply.error.reason)
+            standing = note_of(reply, Standing)
+            if request.kind == REVISE and len(standing.withdrawn) <= self._applied.get(node, -1):
+                raise ValueError("it did not apply the revision")
+        except ValueError as error:
+            if self._needs_everyone:
+                misfit = reply.has_error() and reply.error.code == MISMATCH
+                problem = f"{name} cannot take part: {printable(str(error))}"
+                raise (InputError if misfit else RunError)(problem) from None
+            log.warning("Refused %s: %s", name, printable(str(error)))
+            self._applied.pop(node, None)
+            self._refused.add(node)
+            self._not_before[node] = time.monotonic() + _REFUSAL_PAUSE
+            return
+        if request.kind == JOIN:
+            log.info("%s joined with %d samples", name, standing.samples)
+            if standing.unknown:
+                log.warning(
+                    "%s leaves out %d of them, since its file has changed after a withdrawal",
+                    *(name, standing.unknown),
+                )
+        trained = standing.samples - standing.unknown
+        fewest = self._progress.fewest_samples
+        fewest[name] = min(trained, fewest.get(name, trained))
+        self._known.add(name)
+        self._refused.discard(node)
+        self._applied[node], self._progress.standings[name] = len(standing.withdrawn), standing

@@ -1,0 +1,1 @@
+"""A run's data, its folder and its records."""

@@ -1,0 +1,47 @@
+"""Brings what earlier formats stored up to the present one."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from fedsieve.common.data import Dataset, Schema
+from fedsieve.common.data.cells import is_numeral
+from fedsieve.common.settings import S, SchemaSettings, merged
+from fedsieve.server.run.records import Progress
+
+# The defaults under which a run of format 1 began. It had no limit on the tail.
+_FORMAT_1 = {
+    "model": "mlp",
+    "task": "classification",
+    "audit": {"threshold": 0.05, "tail": 1, "sealed": 0.75, "score": "ratio", "withdraw": 0.05},
+}
+
+
+def upgrade_settings(settings: S, version: int) -> S:
+    """The settings with which a run of this format goes on."""
+    if version > 1:
+        return settings
+    return settings.model_validate(merged(_FORMAT_1, settings.model_dump(exclude_unset=True)))
+
+
+def schema_of_format(
+    version: int, data: Dataset, labels: Iterable[str | int], settings: SchemaSettings
+) -> Schema:
+    """The schema that a run of format 1 or 2 began with. Its server did not store it."""
+    if version == 1:  # it had two kinds of column, and always scaled
+
+        def kind(values: list[str]) -> str:
+            return "number" if 2 * sum(map(is_numeral, values)) >= len(values) else "category"
+
+        kinds = {name: kind(data.present(name)) for name in data.columns}
+        settings = settings.model_copy(update={"columns": kinds, "standardise": True})
+    schema = Schema.fit(data, labels, settings, shared=False)
+    return schema.model_copy(update={"exact_ids": False, "reads_dates": version > 1})
+
+
+def upgrade_checkpoint(progress: Progress, version: int, settings: dict[str, Any]) -> None:
+    """`settings` are those that the run began with."""
+    if version == 1 and progress.training and settings["rule"]["name"] == "sieve":
+        strategy = dict(dict(progress.training["items"])["strategy"]["items"])
+        for _, row in strategy["client_history"]["items"]:
+            leads, steps, _, _, rounds, *suspicion = row
+            row[:] = [leads, steps, rounds, *suspicion]

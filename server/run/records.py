@@ -1,0 +1,164 @@
+"""What a run stores about itself. docs/files.md describes the formats."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, model_validator
+
+from fedsieve.common.data import Schema
+from fedsieve.common.protocol.messages import Standing
+from fedsieve.common.storage.files import FORMAT
+from fedsieve.server.audit import AuditReport
+from fedsieve.server.audit.prior import Estimate
+from fedsieve.server.audit.verdict import Verdict
+from fedsieve.server.strategy.trusted_gradient import RoundReport
+
+Outcome = Verdict | Literal["skipped"]
+RELEASED = ("passed", "skipped")
+
+
+class Manifest(BaseModel):
+    """run.json: what must stay the same when a run is resumed."""
+
+    format: int = FORMAT
+    run: str
+    settings: dict[str, Any]
+    data: dict[str, str]
+
+    @property
+    def public_settings(self) -> dict[str, Any]:
+        """Less the seed, from which `run` makes its secret."""
+        return {key: value for key, value in self.settings.items() if key != "seed"}
+
+
+class Measured(BaseModel):
+    """A model's quality on the test data."""
+
+    metrics: dict[str, float] | None = None
+    """The first is the one to go by."""
+    accuracy: float | None = None
+    """For a classifier. Format 1 had no other metric."""
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.metrics:
+            self.accuracy = self.metrics.get("accuracy")
+        elif self.accuracy is not None:
+            self.metrics = {"accuracy": self.accuracy}
+        return self
+
+
+class RoundLine(Measured, RoundReport):
+    """A line of rounds.jsonl."""
+
+    format: int = FORMAT
+
+
+class Tally(BaseModel):
+    """How many rounds went each way for one client."""
+
+    trusted: int = 0
+    suspect: int = 0
+    reasons: dict[str, int] = {}
+    """The suspect rounds, by reason."""
+    rejected: int = 0
+    missing: int = 0
+
+    @property
+    def asked(self) -> int:
+        return self.trusted + self.suspect + self.rejected + self.missing
+
+
+def count_round(tallies: dict[str, Tally], report: RoundReport) -> None:
+    for outcome in ("trusted", "suspect", "rejected", "missing"):
+        for name in getattr(report, outcome):
+            tally = tallies.get(name) or tallies.setdefault(name, Tally())
+            setattr(tally, outcome, getattr(tally, outcome) + 1)
+    for name, reason in report.suspect.items():
+        tallies[name].reasons[reason] = tallies[name].reasons.get(reason, 0) + 1
+
+
+class ClientSummary(Tally):
+    samples: int
+    withdrawn: int
+    unknown: int = 0
+    found: float | None = None
+    epsilon: float | None = None
+
+
+class CycleAudit(Measured, AuditReport):
+    cycle: int
+    shadow_withdrawn: int = 0
+    shadow_admitted: int = 0
+    """The server's own changes after this audit."""
+
+
+class SavedAudit(AuditReport):
+    """audit.json, from `fedsieve audit`."""
+
+    format: int = FORMAT
+    settings: dict[str, Any]
+
+
+class Progress(BaseModel):
+    """The part of a checkpoint that is not tensors."""
+
+    cycle: int = 0
+    round: int = 0
+    """How many of this cycle's rounds are done."""
+    holders: list[str] = []
+    tallies: dict[str, Tally] = {}
+    cycle_tallies: dict[str, Tally] = {}
+    unchanged_rounds: int = 0
+    standings: dict[str, Standing] = {}
+    fewest_samples: dict[str, int] = {}
+    """The lowest count that each client has reported, on which its ε rests."""
+    audits: list[CycleAudit] = []
+    estimate: Estimate | None = None
+    rounds_bytes: int = 0
+    """The length of rounds.jsonl at this point."""
+    training: Any = None
+    """The strategy's state and the draws so far, as `split_state` gives them."""
+
+    def client_summaries(self, epsilons: dict[str, float]) -> dict[str, ClientSummary]:
+        return {
+            name: ClientSummary(
+                **dict(self.tallies.get(name, Tally())),
+                samples=standing.samples,
+                withdrawn=sum(standing.withdrawn),
+                unknown=standing.unknown,
+                found=standing.found,
+                epsilon=epsilons.get(name),
+            )
+            for name, standing in sorted(self.standings.items())
+        }
+
+
+class ModelNote(BaseModel):
+    """What a model file says of itself."""
+
+    model: str
+    data_schema: Schema
+    verdict: Outcome
+
+
+class Summary(Measured):
+    """summary.json"""
+
+    format: int = FORMAT
+    verdict: Outcome | Literal["running"]
+    """It is stored only once the run has ended, and so never as running."""
+    audits: list[CycleAudit]
+    clients: dict[str, ClientSummary]
+    rounds: int
+    unchanged_rounds: int
+    privacy: str | None = None
+    """With DP-SGD: what ε is claimed, or why none is."""
+    settings: dict[str, Any]
+
+    @property
+    def released(self) -> bool:
+        return self.verdict in RELEASED
+
+    @property
+    def model_file(self) -> str:
+        return "model.safetensors" if self.released else "unreleased.safetensors"

@@ -1,0 +1,1 @@
+"""Flower Strategies that use only what a rule trusts."""

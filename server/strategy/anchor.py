@@ -1,0 +1,98 @@
+"""The server's own gradients, on the small slice of data that it holds."""
+
+import copy
+import logging
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from fedsieve.common.data import Samples
+from fedsieve.common.errors import RunError
+from fedsieve.common.learner import Learner, Work
+from fedsieve.common.scores import Mask
+from fedsieve.common.task.evaluation import outputs_of
+from fedsieve.common.task.losses import Loss
+
+log = logging.getLogger(__name__)
+
+# Each class costs a backward pass in every round.
+_MAX_CLASSES = 32
+_MAX_VALUES_AT_ONCE = 2**24
+# Local steps on one class alone soon leave nothing to learn, and the rest would add little.
+_SETTLED = 0.05
+
+
+class Anchor:
+    def __init__(self, model: nn.Module, samples: Samples, loss: Loss) -> None:
+        self.momentum: Tensor | None = None
+        self._model = model
+        model = copy.deepcopy(model)  # so that these samples never touch its running statistics
+        self._whole = Learner(model, samples, name="anchor", loss=loss)
+        self._classes = [
+            Learner(model, samples[rows], name="anchor", loss=loss) if rows.any() else None
+            for rows in _class_masks(model, samples)
+        ]
+        self._said_unused = False
+        self._latest: Work | None = None
+        self._by_class: tuple[Work, Tensor] | None = None
+
+    def gradient(self, work: Work) -> Tensor:
+        """Averaged over the rounds, as the clients' gradients are."""
+        if self.momentum is None or self._latest != work:
+            self._catch_up()
+            self.momentum, self._latest = _full_batch(self._whole, work, self.momentum), work
+        return self.momentum
+
+    def by_class(self, work: Work) -> Iterable[Tensor]:
+        """What a client with only one class would send, for each. Zeros for a class not held.
+
+        A large model's come one at a time, so that they are never in memory together.
+        """
+        if not self._classes and not self._said_unused:
+            self._said_unused = True
+            log.warning(
+                "The rule has no use for the anchor: it needs one whole-number label for each "
+                "sample, and at most %d classes",
+                _MAX_CLASSES,
+            )
+        (size,) = self._whole.flat.layout["trainable"][1]
+        if not 0 < size * len(self._classes) <= _MAX_VALUES_AT_ONCE:
+            return (row[None] for row in self._rows(work))
+        if self._by_class is None or self._by_class[0] != work:
+            self._by_class = work, torch.stack(list(self._rows(work)))
+        return [self._by_class[1]]
+
+    def _rows(self, work: Work) -> Iterator[Tensor]:
+        raw, flat = work.model_copy(update={"momentum": 0.0}), self._whole.flat
+        for index, learner in enumerate(self._classes):
+            if index == 0 or work.local_steps > 1:
+                self._catch_up()
+            if learner:
+                yield _full_batch(learner, raw, settle=_SETTLED if work.local_steps > 1 else 0)
+            else:
+                yield flat.trainable[0].new_zeros(flat.layout["trainable"][1], dtype=flat.dtype)
+
+    def _catch_up(self) -> None:
+        self._whole.flat.model.load_state_dict(self._model.state_dict())
+
+
+def _full_batch(
+    learner: Learner, work: Work, previous: Tensor | None = None, settle: float = 0
+) -> Tensor:
+    size = max(2, len(learner.samples))  # BatchNorm refuses a batch of one
+    gradient = learner.gradient(
+        work.model_copy(update={"batch_size": size, "noise_multiplier": 0}), previous, settle=settle
+    )
+    if not gradient.sum().isfinite():
+        raise RunError("training diverged: lower the learning rate")
+    return gradient
+
+
+def _class_masks(model: nn.Module, samples: Samples) -> list[Mask]:
+    """None unless the model is a classifier, of few enough classes."""
+    labels = samples.y[:, 0] if samples.y.shape[1:] == (1,) else samples.y
+    if labels.ndim != 1 or labels.dtype.kind not in "iub":
+        return []
+    count = max(outputs_of(model, samples.x[:1]).numel(), int(labels.max()) + 1)
+    return [labels == label for label in range(count)] if count <= _MAX_CLASSES else []
