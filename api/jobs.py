@@ -12,8 +12,11 @@ from fedsieve.api.digits import demo_settings
 from fedsieve.api.joining import run_client
 from fedsieve.api.listening import log_as_events
 from fedsieve.api.local import run_locally
+from fedsieve.api.predicting import Predictor
+from fedsieve.api.project import new_project as new
 from fedsieve.api.provisioning import provision_parties
 from fedsieve.api.serving import run_server
+from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.plugins import name_of
 from fedsieve.common.settings import (
     ClientProcessSettings,
@@ -22,17 +25,35 @@ from fedsieve.common.settings import (
     ServerSettings,
     load_settings,
 )
+from fedsieve.common.transport.authority import Authority
+from fedsieve.report.page import write_report as report
 from fedsieve.server.audit import AuditReport
-from fedsieve.server.federation.events import Listener, ignore
-from fedsieve.server.run.records import Summary
+from fedsieve.server.federation.events import Event, Listener, Logged, Started, ignore
+from fedsieve.server.run.records import CycleAudit, RoundLine, Summary
 
 if TYPE_CHECKING:
     from fedsieve.lab.trial import TrialResult
 
 __all__ = [
-    *("Authority", "InputError", "Predictor", "RunError", "Summary"),
-    *("CycleAudit", "Event", "Logged", "RoundLine", "Started"),
-    *("audit", "client", "demo", "lab", "new", "provision", "report", "run", "server"),
+    "Authority",
+    "CycleAudit",
+    "Event",
+    "InputError",
+    "Logged",
+    "Predictor",
+    "RoundLine",
+    "RunError",
+    "Started",
+    "Summary",
+    "audit",
+    "client",
+    "demo",
+    "lab",
+    "new",
+    "provision",
+    "report",
+    "run",
+    "server",
 ]
 
 Location = str | Path

@@ -3,7 +3,17 @@
 from fedsieve.server.app import server_app
 from fedsieve.server.federation.opening import open_run
 from fedsieve.server.grids import GrpcGrid, MemoryGrid
-from fedsieve.server.rules import Baseline, History, Rank, Rule, Selection, Sieve, Threshold
+from fedsieve.server.rules import (
+    Baseline,
+    History,
+    Rank,
+    Rule,
+    Selection,
+    Sieve,
+    SieveConstants,
+    Threshold,
+)
+from fedsieve.server.strategy.sieved import Sieved
 from fedsieve.server.strategy.trusted_gradient import TrustedGradient
 
 __all__ = [
@@ -15,6 +25,8 @@ __all__ = [
     "Rule",
     "Selection",
     "Sieve",
+    "SieveConstants",
+    "Sieved",
     "Threshold",
     "TrustedGradient",
     "open_run",

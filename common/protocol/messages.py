@@ -145,7 +145,7 @@ def arrays_of(content: RecordDict, layout: Layout | None = None) -> Arrays:
         raise ValueError("wrong keys: no ArrayRecord named 'arrays'")
     if layout is not None and set(record) != set(layout):
         raise ValueError(f"wrong keys: expected {sorted(layout)}, got {sorted(record)[:5]}")
-    arrays = {name: _view(array) for name, array in record.items()}
+    arrays = {name: view_of(array) for name, array in record.items()}
     for name, (dtype, shape) in (layout or {}).items():
         if arrays[name].dtype != dtype:
             raise ValueError(f"wrong type: {name} is {arrays[name].dtype}, expected {dtype}")
@@ -154,7 +154,7 @@ def arrays_of(content: RecordDict, layout: Layout | None = None) -> Arrays:
     return arrays
 
 
-def _view(array: Array) -> NDArray[Any]:
+def view_of(array: Array) -> NDArray[Any]:
     """Unlike `Array.numpy`, this allocates nothing on the word of a header that may lie."""
     start = 10 + int.from_bytes(array.data[8:10], "little")
     shape, fortran_order, dtype = _parse_header(array.data[:start])

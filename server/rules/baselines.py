@@ -4,15 +4,15 @@ Most do not select, so they call every gradient trusted, and take deviations fro
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedsieve.server.rules.evidence import shrinking
-from fedsieve.server.rules.selection import BY_RANK, History, Selection, check_input
-from fedsieve.server.rules.sieve import norm_limit
+from fedsieve.server.rules.clipping import norm_limit, shrinking
+from fedsieve.server.rules.selection import BY_RANK, History, Rule, Selection, check_input
 
 
 @dataclass(frozen=True)
@@ -110,8 +110,16 @@ STAGES = {"arc": _arc, "nnm": _nnm}
 
 
 @dataclass(frozen=True)
-class Baseline:
-    """`recipe` names an aggregator, after any stages: `arc+nnm+trimmed-mean`."""
+class Baseline(Rule):
+    """A published robust aggregator.
+
+    Args:
+        recipe: Names the aggregator, after any stages: `arc+nnm+trimmed-mean`.
+        max_faulty: f.
+
+    >>> Baseline("median", max_faulty=1)(torch.tensor([[0.0], [1], [8]])).mean
+    tensor([1.])
+    """
 
     recipe: str
     max_faulty: int
@@ -123,6 +131,12 @@ class Baseline:
             raise ValueError(
                 f"a baseline is one of {', '.join(AGGREGATORS)}, after any of arc+ and nnm+"
             )
+
+    def tolerated(self, clients: int) -> int:
+        return self.max_faulty
+
+    def for_round(self, valid: int, asked: int, clients: int) -> Self:
+        return replace(self, max_faulty=min(self.max_faulty, (valid - 1) // 2))
 
     def __call__(
         self, gradients: Tensor, *, anchor: Tensor | None = None, history: History | None = None

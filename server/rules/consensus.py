@@ -13,18 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsieve.common.scores import Floats
-
-_RIDGE = 1e-3
-_STARTS, _REFINEMENTS = 20, 2
-_MIN_AGREEMENT = 0.1
-_MIN_SPREAD = 0.25
-_CLASS_MARGIN = 0.5
-"""By how much of itself a class's gain may be off, since it comes from a few samples."""
-_MAX_SCORE = 6
+from fedsieve.server.rules.constants import SieveConstants
 
 
 def dissent(
-    products: Floats, with_classes: Floats, shares: Floats, faulty: int, suspicion: Floats
+    products: Floats,
+    with_classes: Floats,
+    shares: Floats,
+    faulty: int,
+    suspicion: Floats,
+    constants: SieveConstants,
 ) -> Floats:
     """How far each client falls below what honest data could give, in units of the others' spread.
 
@@ -37,33 +35,39 @@ def dissent(
     if not faulty or typical <= 0:
         return found
     products, with_classes = products / typical, with_classes / typical
-    inverse = np.asarray(np.linalg.inv(products + _RIDGE * np.eye(count)), np.float64)
-    ranking = np.vstack([_likeness(products), suspicion])
-    for _ in range(_REFINEMENTS):
+    inverse = np.asarray(np.linalg.inv(products + constants.ridge * np.eye(count)), np.float64)
+    ranking = np.vstack([_likeness(products, constants), suspicion])
+    for _ in range(constants.search_refinements):
         absent = np.argsort(-ranking, axis=1, kind="stable")[:, :faulty]
         gains, of_classes = _held_out_gains(inverse, with_classes, absent)
         floors = (shares * of_classes).min(axis=1, initial=0)
         usual = middle(gains)
-        spread = 2 * middle(np.abs(gains - usual)) + _MIN_SPREAD - _CLASS_MARGIN * floors
-        ranking = ((1 + _CLASS_MARGIN) * floors - gains) / spread
+        spread = (
+            2 * middle(np.abs(gains - usual))
+            + constants.min_consensus_spread
+            - constants.class_margin * floors
+        )
+        ranking = ((1 + constants.class_margin) * floors - gains) / spread
         # Near an optimum, every client opposes the others, and there is no consensus to cancel.
-        scores = np.maximum(ranking, 0) * (usual > _MIN_AGREEMENT)
-        evidence = np.sort(np.minimum(scores, _MAX_SCORE))[:, -faulty:].sum(axis=1)
+        scores = np.maximum(ranking, 0) * (usual > constants.min_agreement)
+        evidence = np.sort(np.minimum(scores, constants.max_search_score))[:, -faulty:].sum(axis=1)
         if evidence.max() > strongest:
             strongest, found = evidence.max(), scores[evidence.argmax()]
     # The more attackers share the cancelling, the less each has to lose.
     return found * max(1, 3 * faulty / (count - faulty))
 
 
-def _likeness(products: Floats) -> Floats:
+def _likeness(products: Floats, constants: SieveConstants) -> Floats:
     """For some clients, how like them each other is, once the large differences are evened out."""
     centred = products - products.mean(axis=0) - products.mean(axis=1)[:, None] + products.mean()
     variances, axes = np.linalg.eigh(centred)
     variances = np.maximum(variances, 0)
-    evened = variances / (variances + np.median(variances) + _RIDGE)
+    evened = variances / (variances + np.median(variances) + constants.ridge)
     # Drawn from the gradients themselves, so that the rule is pure but has no schedule to learn.
     rng = np.random.default_rng(zlib.crc32(products.tobytes()))
-    return np.asarray((axes[rng.permutation(len(axes))[:_STARTS]] * evened) @ axes.T)
+    return np.asarray(
+        (axes[rng.permutation(len(axes))[: constants.search_starts]] * evened) @ axes.T
+    )
 
 
 def _held_out_gains(

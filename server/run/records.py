@@ -10,7 +10,7 @@ from fedsieve.common.storage.files import FORMAT
 from fedsieve.server.audit import AuditReport
 from fedsieve.server.audit.prior import Estimate
 from fedsieve.server.audit.verdict import Verdict
-from fedsieve.server.strategy.trusted_gradient import RoundReport
+from fedsieve.server.strategy.judge import RoundReport
 
 Outcome = Verdict | Literal["skipped"]
 RELEASED = ("passed", "skipped")

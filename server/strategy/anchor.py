@@ -34,17 +34,23 @@ class Anchor:
             for rows in _class_masks(model, samples)
         ]
         self._said_unused = False
-        self._latest: Work | None = None
-        self._by_class: tuple[Work, Tensor] | None = None
+        self._work = Work()
+        self._is_averaged = False
+        self._by_class: Tensor | None = None
 
-    def gradient(self, work: Work) -> Tensor:
+    def begin_round(self, work: Work) -> None:
+        if work != self._work:
+            self._work, self._is_averaged, self._by_class = work, False, None
+
+    def whole(self) -> Tensor:
         """Averaged over the rounds, as the clients' gradients are."""
-        if self.momentum is None or self._latest != work:
+        if self.momentum is None or not self._is_averaged:
             self._catch_up()
-            self.momentum, self._latest = _full_batch(self._whole, work, self.momentum), work
+            self.momentum = _full_batch(self._whole, self._work, self.momentum)
+            self._is_averaged = True
         return self.momentum
 
-    def by_class(self, work: Work) -> Iterable[Tensor]:
+    def by_class(self) -> Iterable[Tensor]:
         """What a client with only one class would send, for each. Zeros for a class not held.
 
         A large model's come one at a time, so that they are never in memory together.
@@ -58,10 +64,10 @@ class Anchor:
             )
         (size,) = self._whole.flat.layout["trainable"][1]
         if not 0 < size * len(self._classes) <= _MAX_VALUES_AT_ONCE:
-            return (row[None] for row in self._rows(work))
-        if self._by_class is None or self._by_class[0] != work:
-            self._by_class = work, torch.stack(list(self._rows(work)))
-        return [self._by_class[1]]
+            return (row[None] for row in self._rows(self._work))
+        if self._by_class is None:
+            self._by_class = torch.stack(list(self._rows(self._work)))
+        return [self._by_class]
 
     def _rows(self, work: Work) -> Iterator[Tensor]:
         raw, flat = work.model_copy(update={"momentum": 0.0}), self._whole.flat
