@@ -17,7 +17,7 @@ def audit_model(
 ) -> AuditReport:
     saved = SavedModel.read(path)
     settings = load_settings(ModelAuditSettings, config, flags, saved.defaults())
-    saved.check_code({"loss": settings.loss, "reader": settings.reader})
+    saved.check_code({"task": settings.task, "loss": settings.loss, "reader": settings.reader})
     name = saved.model_name(None if settings.model == "auto" else settings.model)
     settings = settings.model_copy(update={"model": name})
     check_unused(out, resume=False)

@@ -23,7 +23,7 @@ _SETTINGS = {
     "rounds": 800,
     "budget": 0.3,
     "optimizer": {"learning_rate": 0.5},
-    "audit": {"threshold": 0.12, "tail": 0.2, "cycles": 3, "sealed": 0.85, "withdraw": 0.1},
+    "audit": {"threshold": 0.12, "tail": 0.2, "sealed": 0.85, "withdraw": 0.1},
 }
 
 

@@ -12,12 +12,12 @@ from fedsieve.api.digits import demo_settings
 from fedsieve.api.joining import run_client
 from fedsieve.api.listening import log_as_events
 from fedsieve.api.local import run_locally
+from fedsieve.api.objects import named
 from fedsieve.api.predicting import Predictor
 from fedsieve.api.project import new_project as new
 from fedsieve.api.provisioning import provision_parties
 from fedsieve.api.serving import run_server
 from fedsieve.common.errors import InputError, RunError
-from fedsieve.common.plugins import name_of
 from fedsieve.common.settings import (
     ClientProcessSettings,
     LabSettings,
@@ -74,10 +74,10 @@ def run(
         config: A TOML file of settings.
         resume: Whether to go on with the run in `out`, if there is one.
         on_event: Is called with `Started`, each `RoundLine`, `CycleAudit` and `Logged`.
-        settings: They override the file. A function stands for its `module:function`.
+        settings: They override the file. Code and data may be given as Python objects.
     """
-    checked = load_settings(RunSettings, _path(config), _named(settings))
-    with _as_a_guest(on_event):
+    with _as_a_guest(on_event), named(settings) as given:
+        checked = load_settings(RunSettings, _path(config), given)
         return run_locally(checked, Path(out), resume=resume, on_event=on_event)
 
 
@@ -97,8 +97,8 @@ def server(
     **settings: Any,
 ) -> Summary:
     """Serve one run to clients elsewhere. `certs` is its bundle, and the rest is as in `run`."""
-    checked = load_settings(ServerSettings, _path(config), _named(settings))
-    with _as_a_guest(on_event):
+    with _as_a_guest(on_event), named(settings) as given:
+        checked = load_settings(ServerSettings, _path(config), given)
         return run_server(checked, Path(out), Path(certs), resume=resume, on_event=on_event)
 
 
@@ -119,8 +119,9 @@ def client(
         give_up_after: For how many seconds to retry a server that is out of reach.
         settings: They override the file.
     """
-    checked = load_settings(ClientProcessSettings, _path(config), _named(settings))
-    run_client(checked, address, Path(certs), give_up_after=give_up_after)
+    with named(settings) as given:
+        checked = load_settings(ClientProcessSettings, _path(config), given)
+        run_client(checked, address, Path(certs), give_up_after=give_up_after)
 
 
 def audit(
@@ -140,8 +141,8 @@ def audit(
         config: A TOML file of settings.
         settings: They override the file, and must give `shadow`.
     """
-    with _as_a_guest():
-        return audit_model(Path(saved), Path(out), _path(cache), _path(config), _named(settings))
+    with _as_a_guest(), named(settings) as given:
+        return audit_model(Path(saved), Path(out), _path(cache), _path(config), given)
 
 
 def lab(
@@ -150,25 +151,16 @@ def lab(
     """Compare rules under attack, in `jobs` processes. A sweep that is in `out` is resumed."""
     from fedsieve.api.sweeping import run_lab
 
-    with _as_a_guest():
-        return run_lab(load_settings(LabSettings, _path(config), _named(settings)), Path(out), jobs)
+    with _as_a_guest(), named(settings) as given:
+        return run_lab(load_settings(LabSettings, _path(config), given), Path(out), jobs)
 
 
 def provision(
     out: Location, *, hosts: Sequence[str] = (), config: Location | None = None, **settings: Any
 ) -> None:
     """Write a folder for each party of a trial deployment, whose server is reached at `hosts`."""
-    with _as_a_guest():
-        provision_parties(Path(out), hosts, _path(config), {"data": None} | _named(settings))
-
-
-def _named(value: Any) -> Any:
-    """Settings hold the names of functions and classes, not the things themselves."""
-    if isinstance(value, dict):
-        return {key: _named(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_named, value))
-    return name_of(value) if callable(value) else value
+    with _as_a_guest(), named(settings) as given:
+        provision_parties(Path(out), hosts, _path(config), {"data": None} | given)
 
 
 def _path(location: Location | None) -> Path | None:

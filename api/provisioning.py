@@ -2,14 +2,14 @@
 
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from fedsieve.api.digits import demo_settings
-from fedsieve.api.splitting import Parties, share_out
+from fedsieve.api.splitting import share_out
 from fedsieve.common.data import write_npz
 from fedsieve.common.errors import InputError
 from fedsieve.common.settings import RunSettings, ServerSettings, load_settings
@@ -34,8 +34,9 @@ def provision_parties(
     else:
         with demo_settings(flags) as settings:
             parties = share_out(settings)
-    write_parties(out, parties, hosts)
-    for name in parties.clients:
+    write_bundles(out, parties.clients, hosts)
+    for name, data in parties.clients.items():
+        write_npz(out / name / "data.npz", data)
         own = {"data": "data.npz", "state": "state"} | parties.choices_of(name)
         write_atomically(out / name / SETTINGS, tomli_w.dumps(own).encode())
     write_npz(out / "server" / "shadow.npz", parties.shadow)
@@ -48,14 +49,14 @@ def provision_parties(
     )
     classes = parties.holdings.schema.classes
     shared |= {"shadow": "shadow.npz", "test": "test.npz"}
-    shared |= {"classes": classes} if classes else {"task": "regression"}
+    if not parties.holdings.schema.is_opaque:
+        shared |= {"classes": classes} if classes else {"task": "regression"}
     write_atomically(out / "server" / SETTINGS, tomli_w.dumps(shared).encode())
     log.info("Wrote the server's folder and %d clients' to %s", len(parties.clients), out)
 
 
-def write_parties(out: Path, parties: Parties, hosts: Sequence[str]) -> None:
+def write_bundles(out: Path, clients: Iterable[str], hosts: Sequence[str]) -> None:
     authority = Authority.create(out / "authority", hosts=hosts)
     shutil.copytree(authority.folder / "server", out / "server", dirs_exist_ok=True)
-    for name, data in parties.clients.items():
+    for name in clients:
         shutil.copytree(authority.issue_client(name), out / name, dirs_exist_ok=True)
-        write_npz(out / name / "data.npz", data)

@@ -48,7 +48,10 @@ class Parties:
     def choices_of(self, client: str) -> dict[str, Any]:
         """The settings that a client chooses for itself."""
         attack = {"attack": self.settings.attack} if client in self.attackers else {}
-        return self.settings.model_dump(include={"model", "loss", "device", "budget"}) | attack
+        own = {"task": self.settings.task} if self.settings.own_task else {}
+        return (
+            self.settings.model_dump(include={"model", "loss", "device", "budget"}) | own | attack
+        )
 
 
 def share_out(settings: RunSettings, out: Path | None = None) -> Parties:

@@ -15,7 +15,8 @@ import torch
 
 from fedsieve.api.splitting import share_out
 from fedsieve.common.settings import RunSettings, load_settings
-from fedsieve.common.task.metrics import metrics_of
+from fedsieve.common.task.building import task_for
+from fedsieve.common.task.evaluation import metrics_of
 from fedsieve.report.wording import quality
 from fedsieve.server.audit.references import train_alone
 from fedsieve.server.run.store import read_summary
@@ -31,8 +32,9 @@ def centrally(settings: RunSettings) -> dict[str, float]:
     samples = reduce(operator.add, map(held.schema.encode, parties.clients.values()), planted)
     batch = {"batch_size": method.recipe.batch_size * settings.clients}
     method = method.model_copy(update={"recipe": method.recipe.model_copy(update=batch)})
-    *_, model = train_alone(method, held.schema, samples, "central")
-    return metrics_of(model, held.test, held.schema)
+    task = task_for(held.schema, method.model)
+    *_, model = train_alone(method, task, samples, "central")
+    return metrics_of(task, model, held.test)
 
 
 def main(data: Path, out: Path, *kinds: str) -> None:

@@ -33,7 +33,7 @@ User = Annotated[str | None, Option(help="A column of user ids, to audit per use
 Shadow = Annotated[Path | None, Option(help="Data for the audit, shareable with every client.")]
 Test = Annotated[Path | None, Option(help="Data for measuring accuracy.")]
 Model = Annotated[str | None, Option(help="mlp, cnn, linear, factors or module:function.")]
-Task = Annotated[str | None, Option(help="classification or regression (default: by the labels).")]
+Task = Annotated[str | None, Option(help="classification, regression, or module:Class for a Task.")]
 Loss = Annotated[str | None, Option(help="module:function, for a per-sample loss of your own.")]
 Reader = Annotated[str | None, Option(help="module:function, to read data your own way.")]
 Device = Annotated[str | None, Option(help="cpu (default), cuda, cuda:N or auto.")]
@@ -177,6 +177,7 @@ def client(
     data: Data = None,
     state: Annotated[Path | None, Option(help="A folder for this client's ledger.")] = None,
     label: Label = None,
+    task: Task = None,
     model: Model = None,
     loss: Loss = None,
     reader: Reader = None,
@@ -263,6 +264,7 @@ def predict(
     data: Annotated[Path, Option(help="Samples to predict for. They need no labels.")],
     out: Annotated[Path, Option(help="The CSV file to write.")],
     model: Annotated[str | None, Option(help="module:function, if the run had its own.")] = None,
+    task: Annotated[str | None, Option(help="module:Class, if the run had a Task.")] = None,
     reader: Reader = None,
     day_first: Annotated[
         bool | None, Option("--day-first/--month-first", help="For dates such as 01/02/2026.")
@@ -274,7 +276,7 @@ def predict(
 
     _show_logs()
     predictor = Predictor(
-        folder, model=model, reader=reader, day_first=day_first, device=device or "cpu"
+        folder, model=model, task=task, reader=reader, day_first=day_first, device=device or "cpu"
     )
     typer.echo(f"Wrote {predictor.write(data, out)} predictions to {out}")
 

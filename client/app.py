@@ -10,13 +10,15 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from fedsieve.client.momentum import restore_momentum, save_momentum
-from fedsieve.client.participant import Mismatch, Participant, Prepare
+from fedsieve.client.participant import LacksFrozen, Mismatch, Participant, Prepare
 from fedsieve.client.training import reply_with_gradient
-from fedsieve.common.errors import InputError, printable
-from fedsieve.common.learner import Work
+from fedsieve.common.errors import InputError, RunError, printable
+from fedsieve.common.learner import Assignment
 from fedsieve.common.protocol.messages import (
+    LACKS_FROZEN,
     MISMATCH,
     NOT_READY,
+    RUN_KEY,
     VERSION,
     Checkpoint,
     Offer,
@@ -28,6 +30,7 @@ from fedsieve.common.protocol.messages import (
 )
 from fedsieve.common.settings import ClientSettings, load_settings
 from fedsieve.common.storage.files import Arrays, encode_stored, read_stored, write_atomically
+from fedsieve.common.task.evaluation import TrainingSet
 from fedsieve.common.transport.nodes import failure
 
 log = logging.getLogger(__name__)
@@ -48,21 +51,61 @@ def client_app(
     mods: Sequence[Mod] = (),
     prepare: Prepare | None = None,
 ) -> ClientApp:
-    """The app that joins a run, trains and revises.
-
-    `mods` wrap its train handler, and `prepare` changes its training set before it is used.
+    """The Flower ClientApp that joins a run, trains and revises. examples/flower runs it.
 
     All that it must remember is in the `Context` or the state folder, since a SuperNode starts a
     new process for every message.
+
+    Args:
+        settings: The client's settings, or what gives them. By default, its node config does.
+        mods: Flower mods to wrap its train handler in.
+        prepare: Changes its training set before it is used.
     """
-    site = _Site(settings if callable(settings) else lambda _: settings, prepare)
     app = ClientApp(mods=[_keep_errors_private])
-    app.query("join")(partial(_join, site))
-    app.query("revise")(partial(_revise, site))
-    app.query("assess")(partial(_assess, site))
-    app.query("checkpoint")(partial(_checkpoint, site))
+    site = _answer_queries(app, settings, prepare, mods=[])
     app.train(mods=list(mods))(partial(_train, site))
     return app
+
+
+def add_audit(
+    app: ClientApp,
+    settings: ClientSettings | Callable[[Context], ClientSettings] = settings_from_node_config,
+) -> Callable[[Message, Context], TrainingSet]:
+    """Let a ClientApp of your own take part in the audit. examples/quickstart/audited.py does.
+
+    Args:
+        app: It gets handlers for the queries `join`, `revise`, `assess` and `checkpoint`.
+        settings: The client's settings, or what gives them. By default, its node config does.
+
+    Returns:
+        What its train handler must call for its Dataset. That has the samples that the server
+        planted, and none that were withdrawn.
+    """
+    site = _answer_queries(app, settings, None, mods=[_keep_errors_private])
+
+    def training_set(message: Message, context: Context) -> TrainingSet:
+        configs = message.content.config_records.values()
+        if not (runs := [config[RUN_KEY] for config in configs if RUN_KEY in config]):
+            raise RunError(
+                "this message is of no audited run: pass the server's OwnApp to open_run"
+            )
+        learner = site.find(Checkpoint.model_validate({"run": runs[0]}).run, context).learner
+        return TrainingSet(learner.task, learner.samples)
+
+    return training_set
+
+
+def _answer_queries(
+    app: ClientApp,
+    settings: ClientSettings | Callable[[Context], ClientSettings],
+    prepare: Prepare | None,
+    mods: list[Mod],
+) -> "_Site":
+    site = _Site(settings if callable(settings) else lambda _: settings, prepare)
+    handlers = {"join": _join, "revise": _revise, "assess": _assess, "checkpoint": _checkpoint}
+    for action, handler in handlers.items():
+        app.query(action, mods=mods)(partial(handler, site))
+    return site
 
 
 class _NotReady(Exception):
@@ -83,8 +126,10 @@ class _Site:
         participant = self._in_memory(context)
         if (path := self._offer_path(offer.run, context)).exists():
             # The ledger knows samples by their encoding, which therefore stays as first agreed.
-            offer = offer.model_copy(
-                update={"data_schema": read_stored(path, Offer)[0].data_schema}
+            stored, kept = read_stored(path, Offer)
+            offer, frozen = (
+                offer.model_copy(update={"data_schema": stored.data_schema}),
+                frozen or kept,
             )
         if participant is None or participant.offer != offer:
             participant = self._load(offer, frozen, context)
@@ -122,20 +167,20 @@ def _join(site: _Site, message: Message, context: Context) -> Message:
             f"the version differs: the server runs {printable(theirs)}, the client {VERSION}"
         )
     participant = site.join(note_of(message, Offer), arrays_of(message.content), context)
-    return Message(pack(participant.ledger.standing()), reply_to=message)
+    return Message(pack(participant.ledger.counts()), reply_to=message)
 
 
 def _revise(site: _Site, message: Message, context: Context) -> Message:
     revision = note_of(message, Revision)
     participant = site.find(revision.run, context)
     participant.revise(revision, {k: a.copy() for k, a in arrays_of(message.content).items()})
-    return Message(pack(participant.ledger.standing()), reply_to=message)
+    return Message(pack(participant.ledger.counts()), reply_to=message)
 
 
 def _assess(site: _Site, message: Message, context: Context) -> Message:
     note = note_of(message, Revision)
-    standing = site.find(note.run, context).assess(note, arrays_of(message.content))
-    return Message(pack(standing), reply_to=message)
+    told = site.find(note.run, context).assess(note, arrays_of(message.content))
+    return Message(pack(told), reply_to=message)
 
 
 def _checkpoint(site: _Site, message: Message, context: Context) -> Message:
@@ -145,7 +190,7 @@ def _checkpoint(site: _Site, message: Message, context: Context) -> Message:
 
 
 def _train(site: _Site, message: Message, context: Context) -> Message:
-    work = note_of(message, Work)
+    work = note_of(message, Assignment)
     participant = site.find(work.run, context)
     if participant.ledger.revisions <= work.cycle:
         raise _NotReady("it has a revision to apply first")
@@ -161,6 +206,8 @@ def _keep_errors_private(
         return handle(message, context)
     except _NotReady as error:
         return Message(Error(NOT_READY, str(error)), reply_to=message)
+    except LacksFrozen:
+        return Message(Error(LACKS_FROZEN, "it lacks the frozen weights"), reply_to=message)
     except InputError as error:
         log.error("Cannot take part: %s", error)
         public = (

@@ -36,7 +36,7 @@ class Exposure:
 
         def errors(name: str) -> Floats:
             learner.flat.load(under(name, arrays))
-            return errors_of(learner.flat.model, held, learner.loss)
+            return errors_of(learner.task, learner.flat.model, held)
 
         trained = errors("trained")[None]
         references = np.stack([errors(f"reference-{i}") for i in range(note.references)])

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from fedsieve.common.data import Samples
 from fedsieve.common.data.samples import Ids
 from fedsieve.common.errors import InputError
-from fedsieve.common.protocol.messages import Standing
+from fedsieve.common.protocol.messages import ClientCounts
 from fedsieve.common.storage.files import (
     encode_stored,
     prefixed,
@@ -38,7 +38,10 @@ class Ledger:
         self._stamp = self._stamp_on_disk()
         if path.exists():
             self._history, arrays = read_stored(path, _History)
-            self.planted, self.withdrawn = Samples(**under("planted", arrays)), arrays["withdrawn"]
+            self.planted, self.withdrawn = (
+                Samples.from_arrays(under("planted", arrays)),
+                arrays["withdrawn"],
+            )
             self._known = arrays.get("known")
             if self._known is None and any(self._history.withdrawn):
                 self._adopt(in_file)
@@ -100,8 +103,8 @@ class Ledger:
             return None
         return status.st_mtime_ns, status.st_size
 
-    def standing(self) -> Standing:
-        return Standing(
+    def counts(self) -> ClientCounts:
+        return ClientCounts(
             samples=len(self.is_known),
             unknown=len(self.is_known) - len(self.own),
             withdrawn=self._history.withdrawn,

@@ -6,7 +6,7 @@ from flwr.app import Context
 from pydantic import BaseModel
 
 from fedsieve.client.training import has_answered, latest_round, remember
-from fedsieve.common.learner import Work
+from fedsieve.common.learner import Assignment
 from fedsieve.common.protocol.messages import arrays_of
 from fedsieve.common.storage.files import encode_stored, read_stored, write_atomically
 
@@ -27,7 +27,7 @@ def save_momentum(folder: Path, context: Context, run: str) -> None:
             path.unlink()
 
 
-def restore_momentum(folder: Path, context: Context, work: Work) -> None:
+def restore_momentum(folder: Path, context: Context, work: Assignment) -> None:
     """If either side has restarted, go back to the last copy from before this round."""
     latest, now = latest_round(context, work.run), (work.cycle, work.round)
     if (latest and latest < now) or has_answered(context, work):
@@ -37,7 +37,7 @@ def restore_momentum(folder: Path, context: Context, work: Work) -> None:
         if when >= now:
             path.unlink()  # from rounds that the server has lost
         elif when[0] == work.cycle:
-            earlier = Work(run=work.run, cycle=when[0], round=when[1]), path
+            earlier = Assignment(run=work.run, cycle=when[0], round=when[1]), path
     if earlier:
         remember(context, earlier[0], read_stored(earlier[1], _Moment)[1])
 

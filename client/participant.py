@@ -11,12 +11,11 @@ from fedsieve.client.withdrawal import choose_withdrawals
 from fedsieve.common.data import Dataset, Samples, Schema, read_labelled
 from fedsieve.common.errors import InputError, printable
 from fedsieve.common.learner import Learner
-from fedsieve.common.protocol.messages import Offer, Revision, Standing
+from fedsieve.common.protocol.messages import ClientCounts, Offer, Revision
 from fedsieve.common.protocol.weights import FlatModel
 from fedsieve.common.settings import ClientSettings
 from fedsieve.common.storage.files import Arrays, under
-from fedsieve.common.task.building import build_model
-from fedsieve.common.task.losses import find_loss
+from fedsieve.common.task.building import build_model, task_for
 from fedsieve.common.task.models import MODELS
 
 log = logging.getLogger(__name__)
@@ -33,6 +32,10 @@ class Mismatch(InputError):
     def __init__(self, public: str, private: str = "") -> None:
         super().__init__(f"{public}: {private}" if private else public)
         self.public = public
+
+
+class LacksFrozen(Exception):
+    """The frozen weights that this client builds are not the run's, so it must be sent them."""
 
 
 class Participant:
@@ -73,15 +76,18 @@ class Participant:
             raise Mismatch("the client's data has changed, and its ledger knows none of its rows")
         self._places = places_of(data, offer.data_schema.user)
         self._budget = settings.budget
-        loss = find_loss(settings.loss)
         try:
-            model = build_model(offer.model, offer.data_schema, device=settings.device)
+            task = task_for(offer.data_schema, offer.model, settings.loss)
+            model = build_model(task, device=settings.device)
         except InputError as error:
             raise Mismatch("the client cannot build the model", str(error)) from error
-        _compare_tensors(offer.tensors, FlatModel(model).describe())
-        FlatModel(model).load(frozen)
+        flat = FlatModel(model)
+        _compare_tensors(offer.tensors, flat.describe())
+        flat.load(frozen)
+        if offer.frozen and flat.frozen_digest() != offer.frozen:
+            raise LacksFrozen
         self._prepare = prepare
-        self.learner = Learner(model, self._training_set(), name=name, loss=loss)
+        self.learner = Learner(model, self._training_set(), name=name, task=task)
 
     def revise(self, revision: Revision, arrays: Arrays) -> None:
         """Revisions apply in order and once each; any other is ignored."""
@@ -96,24 +102,24 @@ class Participant:
             share=revision.share,
             budget=self._budget,
         )
-        self.ledger.record(Samples(**under("admit", arrays)), withdraw)
+        self.ledger.record(Samples.from_arrays(under("admit", arrays)), withdraw)
         exposure.write_table(self.folder / TABLE, self.ledger, self._places)
         old = self.learner
-        self.learner = Learner(old.flat.model, self._training_set(), name=old.name, loss=old.loss)
+        self.learner = Learner(old.flat.model, self._training_set(), name=old.name, task=old.task)
         if revision.number:
-            standing = self.ledger.standing()
-            log.info("Withdrew %d of %d own samples", standing.withdrawn[-1], standing.samples)
+            told = self.ledger.counts()
+            log.info("Withdrew %d of %d own samples", told.withdrawn[-1], told.samples)
 
-    def assess(self, note: Revision, arrays: Arrays) -> Standing:
+    def assess(self, note: Revision, arrays: Arrays) -> ClientCounts:
         """Score the last model, and change nothing."""
         exposure = self._measure(note, arrays)
         exposure.write_table(self.folder / TABLE, self.ledger, self._places)
         log.info("Each sample's posterior and status is in %s", self.folder / TABLE)
-        return self.ledger.standing().model_copy(update={"found": exposure.found(self.ledger)})
+        return self.ledger.counts().model_copy(update={"found": exposure.found(self.ledger)})
 
     def _measure(self, note: Revision, arrays: Arrays) -> Exposure:
         exposure = Exposure.measure(self.ledger, self.learner, note, arrays)
-        self.learner.flat.load(self._frozen)  # each reference came with its own
+        self.learner.flat.load(self._frozen)  # a revision that format 2 stored has others
         return exposure
 
     def _training_set(self) -> Samples:
@@ -123,7 +129,9 @@ class Participant:
 
 def _own_data(settings: ClientSettings, offer: Offer) -> tuple[Dataset, Samples]:
     try:
-        data = read_labelled(settings.data, settings, dates=offer.data_schema.reads_dates)
+        data = read_labelled(
+            settings.data, settings, dates=offer.data_schema.reads_dates, only=settings.only_samples
+        )
     except InputError as error:
         raise Mismatch("the client cannot read its data", str(error)) from error
     if difference := offer.data_schema.difference(data):

@@ -6,7 +6,7 @@ import time
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 
 from fedsieve.common.errors import printable
-from fedsieve.common.learner import Learner, Work
+from fedsieve.common.learner import Assignment, Learner
 from fedsieve.common.protocol.messages import NOTICE, Setback, arrays_of, note_of, pack
 from fedsieve.common.protocol.weights import BUFFERS, as_tensor, narrowed
 from fedsieve.common.storage.files import Arrays
@@ -23,7 +23,7 @@ _REMINDER_SECONDS = 60
 
 def reply_with_gradient(learner: Learner, message: Message, context: Context) -> Message:
     """A train handler for `TrustedGradient`. It keeps the momentum in `context`."""
-    work = note_of(message, Work)
+    work = note_of(message, Assignment)
     _log_notice(message, context)
     if not has_answered(context, work):
         previous, latest = None, latest_round(context, work.run)
@@ -43,7 +43,7 @@ def reply_with_gradient(learner: Learner, message: Message, context: Context) ->
     return Message(reply, reply_to=message)
 
 
-def has_answered(context: Context, work: Work) -> bool:
+def has_answered(context: Context, work: Assignment) -> bool:
     """A request that comes again gets the same answer, so that the momentum counts it once."""
     latest = context.state.get("latest")
     return bool(latest and work.request and latest["request"] == work.request)
@@ -57,7 +57,7 @@ def latest_round(context: Context, run: str) -> tuple[int, int] | None:
     return record["cycle"], record["round"]  # type: ignore[return-value]
 
 
-def remember(context: Context, work: Work, reply: Arrays) -> None:
+def remember(context: Context, work: Assignment, reply: Arrays) -> None:
     context.state["arrays"] = pack(arrays=reply)["arrays"]
     context.state["latest"] = ConfigRecord(
         {"run": work.run, "cycle": work.cycle, "round": work.round, "request": work.request}

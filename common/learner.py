@@ -10,12 +10,15 @@ from fedsieve.common.protocol.messages import RunId
 from fedsieve.common.protocol.weights import FlatModel, flatten
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import PrivateRecipe
-from fedsieve.common.task.devices import batch_of, device_of, seeded
-from fedsieve.common.task.losses import Loss, losses_of, usual_loss
+from fedsieve.common.task import Task
+from fedsieve.common.task.built_in import ArrayTask
+from fedsieve.common.task.devices import device_of, on_device, seeded
+from fedsieve.common.task.evaluation import one_each
+from fedsieve.common.task.losses import Loss, usual_loss
 from fedsieve.common.task.privacy import check_bound, clipped_sum, noised, poisson_batch
 
 
-class Work(PrivateRecipe):
+class Assignment(PrivateRecipe):
     """One round's instruction. With the learner's name, it fixes the batches."""
 
     seed: int = 0
@@ -29,8 +32,28 @@ class Work(PrivateRecipe):
 
 
 class Learner:
+    """Turns one party's samples into gradients of a model.
+
+    Args:
+        model: Its weights are those at which each gradient is taken.
+        samples: From `Samples.of`, or from a task's `samples`.
+        name: Tells this party's batches from another's.
+        loss: From a batch's outputs and labels to one loss for each sample.
+        task: In place of `loss`, for samples that are not one array.
+
+    >>> learner = Learner(nn.Linear(1, 2), Samples.of([[np.float32(1)]], [0]), name="north")
+    >>> learner.gradient(Assignment()).shape
+    torch.Size([4])
+    """
+
     def __init__(
-        self, model: nn.Module, samples: Samples, *, name: str, loss: Loss = usual_loss
+        self,
+        model: nn.Module,
+        samples: Samples,
+        *,
+        name: str,
+        loss: Loss = usual_loss,
+        task: Task | None = None,
     ) -> None:
         if not len(samples):
             raise ValueError(f"{name} has no samples")
@@ -38,15 +61,17 @@ class Learner:
         self.device = device_of(model)
         self.samples = samples
         self.name = name
-        self.loss = loss
+        self.task = task or ArrayTask(loss)
         self._is_bounded = False
         self._shuffled: tuple[tuple[int, int, int], NDArray[np.int64]] | None = None
 
-    def gradient(self, work: Work, previous: Tensor | None = None, *, settle: float = 0) -> Tensor:
+    def gradient(
+        self, work: Assignment, previous: Tensor | None = None, *, stop_at: float = 0
+    ) -> Tensor:
         """The running average of the gradient at the model's current weights.
 
         Several local steps give the sum of the gradients along their path, and move the weights.
-        They end early if the gradient falls to the share `settle` of the first.
+        They end early if the gradient falls to the share `stop_at` of the first.
         """
         self.flat.model.train()
         parameters, total, enough = self.flat.trainable, None, 0.0
@@ -56,10 +81,10 @@ class Learner:
                     self._private(work) if work.noise_multiplier else self._plain(work, step)
                 )
                 flat = flatten(gradients, self.flat.dtype)
-                if settle and total is None:
-                    enough = settle * float(flat.norm())
+                if stop_at and total is None:
+                    enough = stop_at * float(flat.norm())
                 total = flat if total is None else total.add_(flat)
-                if settle and flat.norm() < enough:
+                if stop_at and flat.norm() < enough:
                     break
                 if step + 1 < work.local_steps:
                     for parameter, gradient in zip(parameters, gradients, strict=True):
@@ -68,12 +93,12 @@ class Learner:
         total.mul_(1 - work.momentum)
         return total if previous is None else total.add_(previous.to(total), alpha=work.momentum)
 
-    def _plain(self, work: Work, step: int) -> list[Tensor]:
+    def _plain(self, work: Assignment, step: int) -> list[Tensor]:
         loss = self._losses(self.flat.model, self._batch(work, step)).mean()
         gradients = torch.autograd.grad(loss, self.flat.trainable, materialize_grads=True)
         return [gradient.to_dense() for gradient in gradients]
 
-    def _private(self, work: Work) -> list[Tensor]:
+    def _private(self, work: Assignment) -> list[Tensor]:
         """DP-SGD. The divisor is the expected batch size, since the real one is a secret."""
         if not self._is_bounded:
             check_bound(self.flat.model, self._losses, len(self.samples))
@@ -87,10 +112,10 @@ class Learner:
         return [noised(total, spread).div_(size) for total in sums]
 
     def _losses(self, model: nn.Module, rows: NDArray[np.int64]) -> Tensor:
-        x, y = (batch_of(array, rows, self.device) for array in (self.samples.x, self.samples.y))
-        return losses_of(self.loss, model(x), y)
+        batch = on_device(self.task.batch(self.samples, rows, training=True), self.device)
+        return one_each(self.task.losses(model, batch), len(rows))
 
-    def _batch(self, work: Work, step: int) -> NDArray[np.int64]:
+    def _batch(self, work: Assignment, step: int) -> NDArray[np.int64]:
         """The next rows of an endless series of shuffles, so that every batch is full."""
         start = ((work.round - 1) * work.local_steps + step) * work.batch_size
         end, count = start + work.batch_size, len(self.samples)
@@ -101,7 +126,7 @@ class Learner:
             ]
         )
 
-    def _shuffle(self, work: Work, epoch: int) -> NDArray[np.int64]:
+    def _shuffle(self, work: Assignment, epoch: int) -> NDArray[np.int64]:
         key = work.seed, work.cycle, epoch
         if self._shuffled is None or self._shuffled[0] != key:
             self._shuffled = key, generator(*key, self.name).permutation(len(self.samples))

@@ -2,7 +2,10 @@
 
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
 from pathlib import Path
@@ -12,11 +15,45 @@ from fedsieve.common.errors import InputError
 
 T = TypeVar("T")
 
+LENT = "object:"
+"""How the name of an object begins that exists only in this process."""
+
+_lent: ContextVar[Mapping[str, Any]] = ContextVar("lent")
+
+
+@contextmanager
+def lending(objects: Mapping[str, Any]) -> Iterator[None]:
+    """Within the block, settings may name these objects, or paths that stand for data."""
+    token = _lent.set({**_lent.get({}), **objects})
+    try:
+        yield
+    finally:
+        _lent.reset(token)
+
+
+def lent(name: str) -> Any:
+    return _lent.get({}).get(name)
+
+
+def instance_of(name: str, kind: str) -> Any:
+    """The named object. A class is called, once in a process."""
+    found: Any = resolve(name, {}, kind)
+    return _made(found) if isinstance(found, type) else found
+
+
+@cache
+def _made(kind: Callable[[], T]) -> T:
+    return kind()
+
 
 def resolve(name: str, built_in: Mapping[str, T], kind: str) -> T:
     """Look up a name from this machine's own settings. Never call it on a name from a peer."""
     if name in built_in:
         return built_in[name]
+    if (found := lent(name)) is not None:
+        return cast(T, found)
+    if name.startswith(LENT):
+        raise InputError(f"the {kind} was a Python object: pass it again, through fedsieve.api")
     if ":" not in name:
         raise InputError(f"unknown {kind} {name!r}: use {', '.join(built_in)} or module:object")
     if str(Path.cwd()) not in sys.path:
@@ -28,11 +65,10 @@ def resolve(name: str, built_in: Mapping[str, T], kind: str) -> T:
         raise InputError(f"cannot load the {kind} {name!r}: {error}") from error
 
 
-def name_of(thing: Callable[..., Any]) -> str:
-    """The name by which `resolve` finds it."""
-    if "<" in (name := getattr(thing, "__qualname__", "<")):
-        raise InputError(f"{thing} has no name to be found by: define it at a module's top level")
-    return f"{thing.__module__}:{name}"
+def name_of(thing: object) -> str | None:
+    """The name by which `resolve` finds it in any process, if it has one."""
+    module, name = getattr(thing, "__module__", "__main__"), getattr(thing, "__qualname__", "<")
+    return None if "<" in name else f"{module}:{name}"
 
 
 def _prefer_current_folder(module: list[str]) -> None:

@@ -172,7 +172,7 @@ def with_trigger(samples: Samples) -> Samples:
 def _plant_backdoor(samples: Samples, schema: Schema) -> Samples:
     x, y, marked = np.array(samples.x), samples.y.copy(), with_trigger(samples[::2])
     x[::2], y[::2] = np.asarray(marked.x), marked.y
-    return replace(samples, x=x, y=y)
+    return replace(samples, x=x, y=y, records=None)
 
 
 ATTACKS = {

@@ -10,7 +10,8 @@ from flwr.clientapp.typing import ClientAppCallable, Mod
 from torch import Tensor
 
 from fedsieve.client import client_app
-from fedsieve.common.learner import Work
+from fedsieve.common.errors import InputError
+from fedsieve.common.learner import Assignment
 from fedsieve.common.protocol.messages import arrays_of, note_of, pack
 from fedsieve.common.protocol.weights import as_tensor, narrowed
 from fedsieve.common.settings import ClientSettings
@@ -23,6 +24,8 @@ _STAND_INS = 4
 
 def hostile_app(settings: ClientSettings, name: str) -> ClientApp:
     attack = find_attack(name)
+    if attack.poison and settings.own_task:
+        raise InputError(f"the attack {name} changes arrays of samples, which a Task does not have")
     return client_app(settings, mods=[attack_mod(attack)], prepare=attack.poison)
 
 
@@ -32,7 +35,7 @@ def attack_mod(attack: Attack) -> Mod:
     memory: dict[str, Any] = {}
 
     def mod(message: Message, context: Context, honestly: ClientAppCallable) -> Message:
-        reply, work = honestly(message, context), note_of(message, Work)
+        reply, work = honestly(message, context), note_of(message, Assignment)
         own = gradient_of(reply)[None]
         stand_ins = []
         for index, state in enumerate(states):

@@ -21,10 +21,12 @@ from fedsieve.common.protocol.messages import record_of
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import LabSettings, RuleSettings
 from fedsieve.common.storage.model_file import weights_of
-from fedsieve.common.task.building import build_model
+from fedsieve.common.task import Task
+from fedsieve.common.task.building import build_model, task_for
+from fedsieve.common.task.built_in import ArrayTask
 from fedsieve.common.task.devices import seeded
 from fedsieve.common.task.evaluation import outputs_of
-from fedsieve.common.task.losses import class_logits, find_loss
+from fedsieve.common.task.losses import class_logits
 from fedsieve.common.task.presets import with_presets
 from fedsieve.common.task.rehearsal import rehearse
 from fedsieve.lab.attacks import Attack, View, find_attack, with_trigger
@@ -66,6 +68,7 @@ class Bench:
     settings: LabSettings
     data: Dataset
     schema: Schema
+    task: Task
     samples: Samples
     test: Samples
 
@@ -74,14 +77,18 @@ class Bench:
         data, test = (read_labelled(path, settings) for path in (settings.data, settings.test))
         labels = np.unique(np.concatenate([data.require_labels(), test.require_labels()]))
         schema = Schema.fit(data, labels, settings, shared=False)
+        if settings.own_task:
+            raise InputError(
+                "the lab compares classifiers on arrays: for a Task, use `run --attack`"
+            )
         if not schema.classes:
             raise InputError(
                 f"the lab compares classifiers, but the labels of {data.source} are amounts"
             )
         settings, tests = with_presets(settings, schema), schema.encode(test)
-        model, loss = build_model(settings.model, schema), find_loss(settings.loss)
-        rehearse(model, tests, schema, loss, settings.training.batch_size)
-        return cls(settings, data, schema, schema.encode(data), tests)
+        task = task_for(schema, settings.model, settings.loss)
+        rehearse(task, build_model(task), tests, settings.training.batch_size)
+        return cls(settings, data, schema, task, schema.encode(data), tests)
 
     @property
     def rules(self) -> dict[str, RuleSettings]:
@@ -111,7 +118,7 @@ class Bench:
             held = honest if trial.rule == HONEST_ALONE else {"anchor": anchor}
             attackers, faulty = [], 0
 
-        model = build_model(settings.model, self.schema, trial.seed)
+        model = build_model(self.task, trial.seed)
         optimizer, schedule = build_optimizer(model, settings.optimizer, settings.rounds)
         strategy = TrustedGradient(
             model,
@@ -120,7 +127,7 @@ class Bench:
             schedule=schedule,
             recipe=settings.training,
             anchor=anchor[: rule.anchor_size],
-            loss=find_loss(settings.loss),
+            task=self.task,
             min_clients=1,
         )
         excluded = self._train(strategy, held, attack, attackers, trial.seed)
@@ -145,10 +152,10 @@ class Bench:
         seed: int,
     ) -> dict[str, float]:
         """Gives the share of rounds in which each client was not trusted."""
-        model = build_model(self.settings.model, self.schema)  # the clients take turns with it
+        model = build_model(self.task)  # the clients take turns with it
         apps = {name: ClientApp() for name in held}
         for name, app in apps.items():
-            learner = Learner(model, held[name], name=name, loss=find_loss(self.settings.loss))
+            learner = Learner(model, held[name], name=name, task=self.task)
             app.train()(partial(reply_with_gradient, learner))
         grid, config = MemoryGrid(apps), ConfigRecord({"seed": seed})
         arrays, names = record_of(weights_of(strategy.flat.model)), grid.names()
@@ -195,5 +202,5 @@ def _collude(
 
 
 def _accuracy(model: nn.Module, samples: Samples) -> float:
-    chosen = class_logits(outputs_of(model, samples.x)).argmax(dim=1)
+    chosen = class_logits(outputs_of(ArrayTask(), model, samples)).argmax(dim=1)
     return float((chosen.numpy() == samples.y).mean())

@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
 from fedsieve.common.scores import Floats
-from fedsieve.report.wording import METRIC_NAMES
+from fedsieve.report.wording import metric_name
 from fedsieve.server.rules.selection import BY_RANK
 from fedsieve.server.run.records import CycleAudit, RoundLine, Summary
 
@@ -52,7 +52,7 @@ def training_plot(lines: Iterable[RoundLine], summary: Summary, names: Sequence[
         top.annotate(f" cycle {cycle + 1}", place, xycoords=("data", "axes fraction"))
         for axes in (top, middle, bottom):
             axes.axvline(cycle * per_cycle, color="#555555", linewidth=0.8)
-    top.set_ylabel(f"test {METRIC_NAMES[metric]}")
+    top.set_ylabel(f"test {metric_name(metric)}", parse_math=False)
     if metric == "accuracy":
         top.yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
     accused = [summary.clients[name].suspect > summary.clients[name].trusted for name in names]

@@ -20,12 +20,16 @@ _HEADLINES = {
 }
 
 
-METRIC_NAMES = {"accuracy": "accuracy", "auc": "AUC", "f1": "F1", "rmse": "RMSE", "mae": "MAE"}
+_METRIC_NAMES = {"accuracy": "accuracy", "auc": "AUC", "f1": "F1", "rmse": "RMSE", "mae": "MAE"}
+
+
+def metric_name(name: str) -> str:
+    return _METRIC_NAMES.get(name, name)
 
 
 def quality(metrics: dict[str, float] | None, most: int | None = None) -> str:
     shown = list((metrics or {}).items())[:most]
-    return ", ".join(f"{METRIC_NAMES[name]} {_metric(name, value)}" for name, value in shown)
+    return ", ".join(f"{metric_name(name)} {_metric(name, value)}" for name, value in shown)
 
 
 def _metric(name: str, value: float) -> str:
@@ -43,7 +47,10 @@ def opening_lines(start: Started) -> Iterator[str]:
         yield f"Columns: {', '.join(columns[:20])}{', …' * (len(columns) > 20)}"
     labels = f"{len(schema.classes)} classes" if schema.classes else "a number"
     per_user = f" Membership is per {schema.user}." if schema.user else ""
-    yield f"The model is {settings.model}, for {labels}.{per_user}"
+    if schema.is_opaque:
+        yield f"The task is {settings.task}."
+    else:
+        yield f"The model is {settings.model}, for {labels}.{per_user}"
     yield f"Writing to {start.folder}"
 
 
@@ -116,7 +123,7 @@ def audit_table(summary: Summary) -> Table:
     metric = next(iter(summary.audits[0].metrics or {}))
     heads = [
         "Audit",
-        "Accuracy" if metric == "accuracy" else f"Test {METRIC_NAMES[metric]}",
+        "Accuracy" if metric == "accuracy" else f"Test {metric_name(metric)}",
         "Prior",
         "Leakage",
         "Bounds",

@@ -2,6 +2,7 @@
 
 from fedsieve.server.app import server_app
 from fedsieve.server.federation.opening import open_run
+from fedsieve.server.federation.own_app import OwnApp
 from fedsieve.server.grids import GrpcGrid, MemoryGrid
 from fedsieve.server.rules import (
     Baseline,
@@ -21,6 +22,7 @@ __all__ = [
     "GrpcGrid",
     "History",
     "MemoryGrid",
+    "OwnApp",
     "Rank",
     "Rule",
     "Selection",

@@ -24,6 +24,7 @@ from fedsieve.common.data import Samples
 from fedsieve.common.data.dataset import MEMBER
 from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.learner import Learner
+from fedsieve.common.task.built_in import ArrayTask, SchemaTask
 from fedsieve.lab.attacks import ATTACKS
 from fedsieve.lab.hostile import attack_mod
 from fedsieve.server import MemoryGrid
@@ -38,19 +39,16 @@ def batches(monkeypatch):
     seen, gradient = {}, Learner.gradient
 
     def watched(learner, work, previous=None, **options):
-        def note(outputs, y):
+        def batch(task, samples, rows, *, training):
             seen.setdefault((learner.name, work.cycle), set()).update(
-                Samples.of(inputs.pop(), y).ids
+                Samples.of(*(made := ArrayTask.batch(task, samples, rows, training=training))).ids
             )
-            return loss(outputs, y)
+            return made
 
-        if not learner.name.startswith("client"):
+        with monkeypatch.context() as patch:
+            if learner.name.startswith("client"):
+                patch.setattr(SchemaTask, "batch", batch)
             return gradient(learner, work, previous, **options)
-        inputs, loss, learner.loss = [], learner.loss, note
-        with learner.flat.model.register_forward_pre_hook(lambda _, x: inputs.append(x[0])):
-            result = gradient(learner, work, previous)
-        learner.loss = loss
-        return result
 
     monkeypatch.setattr(Learner, "gradient", watched)
     return seen
@@ -264,7 +262,7 @@ def test_a_mismatch_is_refused_at_joining(tmp_path, change, named, monkeypatch, 
                 if change == "version":
                     patch.setattr(client_module, "VERSION", "9.9")
                 if change == "tensors":
-                    patch.setattr("fedsieve.common.task.building.MODELS", {"mlp": other_mlp})
+                    patch.setattr("fedsieve.common.task.built_in.MODELS", {"mlp": other_mlp})
                 return apps["client-1"](message, context)
 
     assert "client-1" not in run.run(MemoryGrid(apps | {"client-1": Odd()})).clients

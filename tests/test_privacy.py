@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from support import blobs, leaky, save_blobs, withdrawn_at
 
 from fedsieve.client.exposure import Exposure
-from fedsieve.common.protocol.messages import Standing, note_of
+from fedsieve.common.protocol.messages import ClientCounts, note_of
 from fedsieve.server import MemoryGrid
 
 pytestmark = pytest.mark.usefixtures("fewer_resamples")
@@ -62,7 +62,7 @@ def test_no_sample_hash_or_score_leaves_a_client(tmp_path, monkeypatch):
         assert not any(map(on_the_wire, (own.ids, own.x[:, :2], data.x[:, :2])))
     computed = np.concatenate([exposure.scores for exposure in scores])
     assert not on_the_wire(computed[np.abs(computed) > 0.01])
-    told = np.array([key for r in standings for key in note_of(r, Standing).withdrawn_shadow])
+    told = np.array([key for r in standings for key in note_of(r, ClientCounts).withdrawn_shadow])
     assert set(told) <= set(run.parties.holdings.shadow.keys)
     assert on_the_wire(told)  # so the search can find what is there
     assert on_the_wire(sent[-10][1].content["arrays"]["gradient"].numpy()[None, :2])

@@ -13,8 +13,8 @@ from torch import nn
 from fedsieve.common import privacy
 from fedsieve.common.data import Samples
 from fedsieve.common.errors import InputError
-from fedsieve.common.learner import Learner, Work
-from fedsieve.common.protocol.messages import JOIN, Standing, note_of, pack
+from fedsieve.common.learner import Assignment, Learner
+from fedsieve.common.protocol.messages import JOIN, ClientCounts, note_of, pack
 from fedsieve.common.protocol.weights import FlatModel
 from fedsieve.common.settings import AuditedSettings
 from fedsieve.server import MemoryGrid
@@ -28,11 +28,11 @@ def test_dp_sgd_clips_each_sample_and_adds_fresh_noise():
     learner = Learner(model, samples, name="site")
     clipped = []
     for row in range(16):
-        alone = Learner(model, samples[row : row + 1], name="site").gradient(Work(momentum=0))
+        alone = Learner(model, samples[row : row + 1], name="site").gradient(Assignment(momentum=0))
         clipped.append(alone * min(1, 2 / alone.norm()))
 
     def private(noise):
-        return learner.gradient(Work(momentum=0, noise_multiplier=noise, max_grad_norm=2))
+        return learner.gradient(Assignment(momentum=0, noise_multiplier=noise, max_grad_norm=2))
 
     expected = torch.stack(clipped).mean(dim=0)
     torch.testing.assert_close(private(1e-9), expected, atol=1e-5, rtol=1e-4)
@@ -73,7 +73,7 @@ def between(*layers):
 
 
 def private_gradient(model, samples=None):
-    work = Work(momentum=0, noise_multiplier=1e-12, max_grad_norm=0.01, batch_size=16)
+    work = Assignment(momentum=0, noise_multiplier=1e-12, max_grad_norm=0.01, batch_size=16)
     return Learner(model, samples or Samples.of(*blobs(16)), name="site").gradient(work)
 
 
@@ -178,7 +178,7 @@ def test_epsilon_is_tight_and_a_false_count_changes_only_the_liars(tmp_path):
             reply = apps["client-2"](message, context)
             if message.metadata.message_type != JOIN:
                 return reply
-            standing = note_of(reply, Standing).model_copy(update={"samples": 1})
+            standing = note_of(reply, ClientCounts).model_copy(update={"samples": 1})
             return Message(pack(standing), reply_to=message)
 
     summary = run.run(MemoryGrid(apps | {"client-2": Liar()}))

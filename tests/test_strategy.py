@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fedsieve.client import reply_with_gradient
 from fedsieve.common.data import Samples
+from fedsieve.common.errors import RunError
 from fedsieve.common.learner import Learner
 from fedsieve.common.settings import OptimizerSettings, Recipe
 from fedsieve.server import MemoryGrid, Rank, Sieve, Threshold, TrustedGradient
@@ -289,7 +290,8 @@ def test_a_round_with_nothing_trusted_changes_nothing():
     model = new(Awkward)
     optimizer = torch.optim.AdamW(model.parameters())
     strategy = TrustedGradient(model, optimizer, rule=Threshold(1e-9))
-    train(strategy, federation(Awkward)[0], 2)
+    with pytest.raises(RunError, match="no round took a step"):
+        train(strategy, federation(Awkward)[0], 2)
     torch.testing.assert_close(model.state_dict(), new(Awkward).state_dict(), rtol=0, atol=0)
     assert not optimizer.state
     assert strategy.report.unchanged == "no gradient was trusted"
@@ -420,3 +422,16 @@ def test_muon_trains_matrices_as_torch_does_and_biases_too():
     weights, biases = ([p for p in central.parameters() if p.ndim == n] for n in (2, 1))
     parts = torch.optim.Muon(weights, 0.02), torch.optim.AdamW(biases, 0.02, weight_decay=0)
     torch.testing.assert_close(stepped(model, [second], 2), stepped(central, parts, 4))
+
+
+def test_clients_get_the_users_config():
+    told = []
+
+    def watch(message, context, honest):
+        told.append(dict(message.content["config"]))
+        return honest(message, context)
+
+    strategy, (grid, _) = anchored(), federation(plain, 3, {0: [watch]})
+    arrays = ArrayRecord(strategy.flat.model.state_dict())
+    strategy.start(grid, arrays, 2, train_config=ConfigRecord({"mu": 0.1}))
+    assert told == [{"mu": 0.1, "server-round": number} for number in (1, 2)]

@@ -43,7 +43,7 @@ def test_no_server_can_exceed_the_budget_or_empty_a_class(
             ledger, lambda s: rng.random(len(s)), share=share, budget=budget, requested=requested
         )
     left = ledger.training_set()
-    assert count - len(left) == sum(ledger.standing().withdrawn) <= budget * count + 1e-6
+    assert count - len(left) == sum(ledger.counts().withdrawn) <= budget * count + 1e-6
     assert (2 * np.bincount(left.y, minlength=4) >= np.bincount(own.y, minlength=4)).all()
 
 
@@ -71,7 +71,7 @@ def test_after_a_withdrawal_only_known_rows_are_trained_on(tmp_path):
     revise(ledger, by_value, share=0.2, budget=0.5)
     rounded = Ledger(tmp_path / "ledger", numbered(values.round(1), [0] * 20))
     assert by_value(rounded.training_set()).tolist() == list(range(0, 16, 2))
-    assert (rounded.standing().samples, rounded.standing().unknown) == (20, 10)
+    assert (rounded.counts().samples, rounded.counts().unknown) == (20, 10)
     revise(rounded, by_value, share=0.1, budget=0.5)
     restored = Ledger(tmp_path / "ledger", numbered(values, [0] * 20))
     assert set(by_value(restored.training_set())) == set(values[:16]) - {14}

@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from fedsieve.common.data import Samples, Schema
 from fedsieve.common.settings import Method
+from fedsieve.common.task.building import task_for
 from fedsieve.server.audit.references import train_alone
 
 REFERENCES = 16
@@ -77,6 +78,7 @@ class Attacker:
     def _train(self, sets: np.ndarray, name: str) -> np.ndarray:
         rows = []
         for index, chosen in enumerate(sets):
-            *_, model = train_alone(self.method, self.schema, self.pool[chosen], f"{name}-{index}")
+            task = task_for(self.schema, self.method.model)
+            *_, model = train_alone(self.method, task, self.pool[chosen], f"{name}-{index}")
             rows.append(confidence(model, self.pool))
         return np.stack(rows)

@@ -14,6 +14,7 @@ from timing import TRAIN
 from fedsieve import api
 from fedsieve.common.data import Samples, Schema, read_dataset
 from fedsieve.common.settings import AuditedSettings
+from fedsieve.common.task.building import task_for
 from fedsieve.server.audit.references import train_alone
 
 MEMBERS = 3000
@@ -29,7 +30,9 @@ class Classifier:
 
     def fit(self, x, y):
         method = AuditedSettings(**RECIPE, seed=self.seed).method(0)
-        *_, self.model = train_alone(method, SCHEMA, Samples.of(x, y), "peer")
+        *_, self.model = train_alone(
+            method, task_for(SCHEMA, method.model), Samples.of(x, y), "peer"
+        )
 
     def get_classes(self):
         return range(10)

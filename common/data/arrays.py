@@ -1,4 +1,4 @@
-"""Samples that come as arrays: .npz and IDX files, and what a reader of one's own gives."""
+"""Samples that come as arrays: .npz and IDX files."""
 
 import gzip
 import json
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fedsieve.common.data import rows
 from fedsieve.common.data.dataset import MEMBER, Cells, Dataset, Media, canonical, canonical_all
+from fedsieve.common.data.records import pack_records, unpack_records
 from fedsieve.common.data.rows import Array, chunks, lazy
 from fedsieve.common.storage.files import cannot_write
 
@@ -27,6 +28,14 @@ def check_size(size: int) -> None:
 def check_archive(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         check_size(sum(entry.file_size for entry in archive.infolist()))
+
+
+def holds_records(path: Path) -> bool:
+    """Whether `write_npz` wrote it from a user's Dataset."""
+    if path.suffix != ".npz" or not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return "fedsieve_records.npy" in archive.namelist()
 
 
 def read_npz(path: Path) -> Dataset:
@@ -57,6 +66,7 @@ def write_npz(path: Path, data: Dataset) -> None:
     """Save a dataset so that `read_npz` gives it back, a chunk at a time."""
     arrays: dict[str, Any] = {"x": data.x, "y": data.require_labels(), "lines": data.rows}
     arrays |= {MEMBER: data.member, "media": data.media and [data.media], "files": data.files}
+    arrays |= pack_records(data.records)
     if data.columns:
         columns = list(map(data.column, data.columns))  # without the values of other samples
         values = json.dumps([cells.values for cells in columns]).encode()
@@ -94,23 +104,6 @@ def _read_idx(path: Path) -> NDArray[np.uint8]:
         shape = np.frombuffer(file.read(4 * magic[3]), ">u4").tolist()
         check_size(math.prod(shape))
         return np.frombuffer(file.read(math.prod(shape)), np.uint8).reshape(shape)
-
-
-def from_pairs(path: Path, found: Any) -> Dataset:
-    """From a tuple of features and labels, or a torch Dataset of such pairs."""
-    if isinstance(found, tuple):
-        x, y = (None if part is None else np.asarray(part) for part in found)
-        return from_arrays(path, {"x": x} | ({} if y is None else {"y": y}))
-    labels = np.empty(len(found), dtype=object)
-
-    def read(chunk: slice) -> NDArray[Any]:
-        x, y = zip(*(found[index] for index in range(len(found))[chunk]), strict=True)
-        labels[chunk] = [np.asarray(label).item() for label in y]
-        return np.stack(x)
-
-    first = np.asarray(found[0][0])
-    features = rows.filled((len(found), *first.shape), first.dtype, read)
-    return from_arrays(path, {"x": features, "y": np.array(labels.tolist())})
 
 
 def from_arrays(path: Path, arrays: Mapping[str, Any]) -> Dataset:
@@ -153,4 +146,5 @@ def from_arrays(path: Path, arrays: Mapping[str, Any]) -> Dataset:
         member=member,
         media=cast(Media, str(arrays["media"][0])) if "media" in arrays else None,
         files=per_sample("files"),
+        records=unpack_records(arrays),
     )

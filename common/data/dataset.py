@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsieve.common.data.cells import is_missing
+from fedsieve.common.data.records import Records, joined_records
 from fedsieve.common.data.rows import Array, joined
 from fedsieve.common.errors import InputError
 
@@ -57,6 +58,8 @@ class Dataset:
     media: Media | None = None
     files: NDArray[np.str_] | None = None
     """For a folder, each sample's file. `x` is empty until they are decoded."""
+    records: Records | None = None
+    """Where training must read each sample from a user's Dataset."""
 
     @classmethod
     def table(
@@ -82,6 +85,7 @@ class Dataset:
             labels=None if self.labels is None else self.labels[chosen],
             member=None if self.member is None else self.member[chosen],
             files=None if self.files is None else self.files[chosen],
+            records=None if self.records is None else self.records[chosen],
         )
 
     def __add__(self, other: Self) -> Self:
@@ -102,8 +106,10 @@ class Dataset:
             if self.files is None or other.files is None
             else np.append(self.files, other.files)
         )
+        x = joined(self.x, other.x)
+        records = joined_records(self.records, other.records, (len(self), len(other)))
         return replace(
-            self, x=joined(self.x, other.x), labels=labels, rows=rows, member=None, files=files
+            self, x=x, labels=labels, rows=rows, member=None, files=files, records=records
         )
 
     def require_labels(self) -> NDArray[np.str_]:

@@ -10,16 +10,17 @@ from typing import Any
 from fedsieve.common.data.arrays import (
     check_archive,
     check_size,
-    from_pairs,
+    holds_records,
     read_idx_pair,
     read_npz,
 )
 from fedsieve.common.data.dataset import Dataset
 from fedsieve.common.data.media import read_folder
+from fedsieve.common.data.own import from_pairs, from_task
 from fedsieve.common.data.sheets import SHEETS
 from fedsieve.common.data.table import read_table
 from fedsieve.common.errors import InputError
-from fedsieve.common.plugins import resolve
+from fedsieve.common.plugins import instance_of, lent, resolve
 from fedsieve.common.settings import PartySettings
 
 _DAMAGE = (
@@ -37,18 +38,34 @@ def read_dataset(
     day_first: bool | None = None,
     dates: bool = True,
     reader: str | None = None,
+    task: str | None = None,
+    only: Sequence[int] | None = None,
 ) -> Dataset:
-    """Parse `path`. Unless `labelled`, it need not hold labels.
+    """Parse a file or folder of any kind in docs/data.md.
 
-    Unless `dates`, a table's dates stay as they are written: pass the schema's `reads_dates`.
+    Args:
+        path: Where it is.
+        label: A table's label column, by name or by its number from 1.
+        ignore: Columns to skip.
+        labelled: Whether it must hold labels.
+        day_first: Whether 01/02/2026 is in February, where the column does not show it.
+        dates: Whether a table's dates are read as dates. Pass the schema's `reads_dates`.
+        reader: A `module:function` that reads the path instead.
+        task: A `module:Class` whose `dataset` does.
+        only: Which samples of their torch Dataset to take. By default, all.
     """
     path = Path(path)
-    suffix = path.suffix.lower()
+    suffix, given = path.suffix.lower(), lent(str(path))
     try:
         check_size(path.stat().st_size)
-        if reader:
+        if task and not holds_records(path):
+            own = instance_of(task, "task")
+            dataset = from_task(path, own, own.dataset(path) if given is None else given, only)
+        elif given is not None:
+            dataset = from_pairs(path, given, only)
+        elif reader:
             read: Callable[[Path], Any] = resolve(reader, {}, "reader")
-            dataset = from_pairs(path, read(path))
+            dataset = from_pairs(path, read(path), only)
         elif path.is_dir():
             dataset = read_folder(path, labelled)
         elif suffix == ".npz":
@@ -74,6 +91,8 @@ def read_dataset(
     return dataset
 
 
-def read_labelled(path: Path, settings: PartySettings, *, dates: bool = True) -> Dataset:
+def read_labelled(
+    path: Path, settings: PartySettings, *, dates: bool = True, only: Sequence[int] | None = None
+) -> Dataset:
     options = settings.model_dump(include={"label", "ignore", "day_first", "reader"})
-    return read_dataset(path, dates=dates, **options)
+    return read_dataset(path, dates=dates, task=settings.own_task, only=only, **options)

@@ -3,13 +3,14 @@
 import hashlib
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fedsieve.common.data.records import Records, joined_records, pack_records, unpack_records
 from fedsieve.common.data.rows import Array, Rows, chunks, joined
 from fedsieve.common.storage.files import Arrays
 
@@ -40,15 +41,31 @@ class Units:
 
 @dataclass(frozen=True)
 class Samples:
+    """Features `x` and labels `y`, with an identity for each. Index it as you would an array.
+
+    For a `Task` of your own, `x` only stands for the `records`, and `y` is their stratum.
+
+    >>> samples = Samples.of([[0.5], [2.0], [0.5]], [1, 0, 1])
+    >>> len(samples[1:]), bool(samples.ids[0] == samples.ids[2])
+    (2, True)
+    """
+
     x: Array
     y: NDArray[Any]
     ids: Ids
     """A hash of each sample's content, so that copies share an identity."""
     users: Ids | None = None
     """A hash of each sample's user, where membership is per user."""
+    records: Records | None = None
 
     @classmethod
-    def of(cls, x: ArrayLike | Rows, y: ArrayLike, users: Ids | None = None) -> Self:
+    def of(
+        cls,
+        x: ArrayLike | Rows,
+        y: ArrayLike,
+        users: Ids | None = None,
+        records: Records | None = None,
+    ) -> Self:
         x, y = x if isinstance(x, Rows) else np.ascontiguousarray(x), np.ascontiguousarray(y)
         ids = hashes(
             features.tobytes() + label.tobytes()
@@ -56,23 +73,35 @@ class Samples:
             for features, label in zip(np.asarray(x[chunk]), y[chunk], strict=True)
         )
         # Two users may well have a record in common.
-        return cls(x, y, ids if users is None else ids ^ users, users)
+        return cls(x, y, ids if users is None else ids ^ users, users, records)
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> Self:
+        return cls(
+            arrays["x"], arrays["y"], arrays["ids"], arrays.get("users"), unpack_records(arrays)
+        )
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, chosen: NDArray[Any] | slice) -> Self:
         users = None if self.users is None else self.users[chosen]
-        return type(self)(self.x[chosen], self.y[chosen], self.ids[chosen], users)
+        records = None if self.records is None else self.records[chosen]
+        return type(self)(self.x[chosen], self.y[chosen], self.ids[chosen], users, records)
 
     def __add__(self, other: Self) -> Self:
         users = None if self.users is None else np.append(self.users, other.keys)
         y, ids = np.concatenate([self.y, other.y]), np.append(self.ids, other.ids)
-        return type(self)(joined(self.x, other.x), y, ids, users)
+        records = joined_records(self.records, other.records, (len(self), len(other)))
+        return type(self)(joined(self.x, other.x), y, ids, users, records)
 
     def arrays(self) -> Arrays:
         users = {} if self.users is None else {"users": self.users}
-        return {"x": np.asarray(self.x), "y": self.y, "ids": self.ids} | users
+        return (
+            {"x": np.asarray(self.x), "y": self.y, "ids": self.ids}
+            | users
+            | pack_records(self.records)
+        )
 
     @property
     def keys(self) -> Ids:
@@ -90,7 +119,7 @@ class Samples:
             return self
         distinct, index = np.unique(self.users, return_inverse=True)
         users = hashes(f"{secret} {user}".encode() for user in distinct.tolist())[index]
-        return type(self)(self.x, self.y, self.contents ^ users, users)
+        return replace(self, ids=self.contents ^ users, users=users)
 
     @cached_property
     def units(self) -> Units:

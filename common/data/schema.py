@@ -30,6 +30,8 @@ Kind = Literal["table", "text", "ids", "image", "audio"]
 
 
 class Schema(BaseModel, frozen=True):
+    """A model is built from its `shape` and `outputs`, and `features` encodes data for it."""
+
     classes: list[str]
     """Empty if the label is a number to predict."""
     shape: tuple[int, ...]
@@ -45,6 +47,8 @@ class Schema(BaseModel, frozen=True):
     """The mean and scale of a number to predict."""
     exact_ids: bool = False
     """Whether ids that differ only in letter case or leading zeros are told apart."""
+    is_opaque: bool = False
+    """Whether the samples are a `Task`'s, and so are passed on as they are."""
     reads_dates: bool = True
     """Whether a table's dates are read as dates, or left as they are written."""
 
@@ -68,6 +72,8 @@ class Schema(BaseModel, frozen=True):
         One that is `shared` with others holds no rare or identifying value.
         """
         settings = settings or SchemaSettings()
+        if settings.own_task:
+            return cls(classes=[], shape=(1,), mean=[0], scale=[1], limit=None, is_opaque=True)
         classes = _classes(data, settings.classes or labels, settings)
         columns, user = _columns(data, settings)
         if shared:
@@ -144,9 +150,11 @@ class Schema(BaseModel, frozen=True):
 
     def encode(self, data: Dataset) -> Samples:
         x, y = self.features(data), self._targets(data)
-        if not self.classes:
+        if self.is_opaque:
+            y = y.astype(np.int64)
+        elif not self.classes:
             y = ((y - self.target[0]) / self.target[1]).astype(np.float32)
-        return Samples.of(x, y, self._users(data))
+        return Samples.of(x, y, self._users(data), data.records)
 
     def difference(self, data: Dataset) -> str | None:
         """How the data's layout differs from this schema, in words that quote no sample."""
@@ -205,10 +213,12 @@ def _classes(data: Dataset, labels: Iterable[str | int], settings: SchemaSetting
     whole = all(name.lstrip("-").isdigit() for name in names) and len(names) <= MAX_CLASSES
     if settings.task == "regression" or (settings.task == "auto" and amounts and not whole):
         return []
-    if not 2 <= len(names) <= MAX_CLASSES:
+    is_told = settings.task == "classification" or settings.classes
+    if len(names) < 2 or (len(names) > MAX_CLASSES and not is_told):
         raise InputError(
             f"{data.source}: the labels take {len(names)} different values; a classifier "
-            f"needs 2 to {MAX_CLASSES}. Is the right column the label?"
+            f"needs 2 to {MAX_CLASSES}. Is the right column the label? For more classes, set "
+            "task = 'classification'."
         )
     return names
 

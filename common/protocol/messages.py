@@ -30,6 +30,7 @@ CHECKPOINT = "query.checkpoint"
 # Error codes, above Flower's own.
 MISMATCH = 100
 NOT_READY = 101
+LACKS_FROZEN = 102
 
 RunId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]  # it names a folder at the client
 Count = Annotated[int, Field(ge=0, lt=2**40)]
@@ -38,6 +39,8 @@ ClientScore = Literal["ratio", "difference"]
 Setback = Literal["suspect", "rejected", "late"]
 """Why a client's last gradient was not used. The next `train` message tells it, under `NOTICE`."""
 NOTICE = "notice"
+RUN_KEY = "fedsieve-run"
+"""Names the run, in the config that an app's own Strategy sends."""
 
 CLIENT_SCORES = {"ratio": likelihood_ratio, "difference": distribution_error}
 
@@ -51,7 +54,8 @@ class Versioned(BaseModel):
 class Offer(Versioned):
     """What a client must agree with to join. It describes the task, and holds no code.
 
-    Its arrays are the frozen weights, which no later message repeats.
+    A client that lacks the frozen weights says so. It is then offered the run again, with those as
+    its arrays, and no later message repeats them.
     """
 
     run: RunId
@@ -59,6 +63,8 @@ class Offer(Versioned):
     loss: str = "auto"
     tensors: dict[str, str]
     data_schema: Schema
+    frozen: str = ""
+    """The hash of the frozen weights, if there are any."""
 
 
 class Revision(BaseModel):
@@ -84,7 +90,7 @@ class Checkpoint(BaseModel):
     run: RunId
 
 
-class Standing(BaseModel):
+class ClientCounts(BaseModel):
     """All that a client tells of its data: counts, a share, and the planted samples it withdrew."""
 
     samples: Count

@@ -1,5 +1,7 @@
 """A model's state as a few flat vectors, which travel much faster than many small tensors."""
 
+import copy
+import hashlib
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,6 +17,7 @@ from fedsieve.common.storage.files import Arrays
 Layout = dict[str, tuple[np.dtype[Any], tuple[int, ...]]]
 
 BUFFERS = ("buffers", "counters")
+CHANGING = ("trainable", *BUFFERS)
 
 
 class FlatModel:
@@ -79,6 +82,15 @@ class FlatModel:
             for tensor, part in zip(tensors, unflatten(as_tensor(array), tensors), strict=True):
                 tensor.copy_(part)
 
+    def frozen_digest(self) -> str:
+        """Empty if no weight is frozen."""
+        if "frozen" not in self.layout:
+            return ""
+        digest = hashlib.sha256()
+        for tensor in self._tensors("frozen"):
+            digest.update(as_array(tensor).tobytes())
+        return digest.hexdigest()
+
     def describe(self) -> dict[str, str]:
         """Each tensor's role and shape, for comparing two parties' models."""
         return {
@@ -96,6 +108,20 @@ class FlatModel:
         # Looked up afresh, because a forward pass may replace a buffer.
         find = self.model.get_parameter if group == "frozen" else self.model.get_buffer
         return [find(name) for name in self._names[group]]
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """A copy that shares the frozen weights, which may be most of a model."""
+    return copy.deepcopy(model, {id(p): p for p in model.parameters() if not p.requires_grad})
+
+
+def changing_state(model: nn.Module) -> dict[str, Tensor]:
+    """The `state_dict`, less the frozen weights."""
+    return {
+        name: tensor.detach()
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
+    }
 
 
 def flatten(tensors: Iterable[Tensor], dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,7 @@
 """The settings that each command takes."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     Field,
@@ -33,12 +33,26 @@ from fedsieve.common.settings.sections import (
 class PartySettings(Section):
     """What each party chooses for itself."""
 
+    task: str = Field("auto", pattern=r"^(auto|classification|regression|.+:.+)$")
     model: str = "auto"
     loss: str = "auto"
     reader: str | None = None
     label: str | None = None
     ignore: list[str] = []
     day_first: bool | None = None
+
+    @property
+    def own_task(self) -> str | None:
+        return self.task if ":" in self.task else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_task_brings_its_model(cls, values: Any) -> Any:
+        if ":" not in (task := str(values.get("task", ""))):
+            return values
+        if {values.get(key) for key in ("model", "loss", "reader")} - {None, "auto", task}:
+            raise ValueError("a Task has its own model, loss and data: omit model, loss and reader")
+        return values | {"model": task}
 
 
 class DeviceSettings(Section):
@@ -48,7 +62,6 @@ class DeviceSettings(Section):
 class SchemaSettings(PartySettings):
     """What the server says of the data, beyond what its own shows."""
 
-    task: Literal["auto", "classification", "regression"] = "auto"
     classes: list[str | int] = []
     columns: dict[str, ColumnKind] = {}
     user: str | None = None
@@ -63,6 +76,7 @@ class BudgetSettings(Section):
 class ClientSettings(PartySettings, DeviceSettings, BudgetSettings):
     data: Input
     state: Path
+    only_samples: list[NonNegativeInt] | None = None
 
 
 class ClientProcessSettings(ClientSettings):

@@ -1,62 +1,35 @@
-"""Builds the model that the settings name, ready for the features that it will be given."""
+"""From names in the settings to a task and its model."""
 
-import contextlib
-from collections.abc import Callable
-from functools import partial
-
-import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import nn
 
 from fedsieve.common.data import Schema
 from fedsieve.common.errors import InputError
-from fedsieve.common.plugins import resolve
+from fedsieve.common.plugins import instance_of, resolve
+from fedsieve.common.task.base import Task
+from fedsieve.common.task.built_in import SchemaTask
 from fedsieve.common.task.devices import find_device, seeded
-from fedsieve.common.task.models import MODELS
+from fedsieve.common.task.losses import find_loss
 
 
-def build_model(name: str, schema: Schema, *seed: int | str, device: str = "cpu") -> nn.Module:
+def task_for(schema: Schema, model: str, loss: str = "auto", error: str = "loss") -> Task:
+    """The names must come from this machine's own settings. A user's Task goes by its model's."""
+    if not schema.is_opaque:
+        scoring = resolve(error, {"loss": None}, "error function")
+        return SchemaTask(find_loss(loss), scoring, schema=schema, model_name=model)
+    if not isinstance(task := instance_of(model, "task"), Task):
+        raise InputError(f"{model} is not a subclass of fedsieve.common.task.Task")
+    if error != "loss":
+        raise InputError("in place of audit.error, give the Task a method errors(model, batch)")
+    return task
+
+
+def build_model(task: Task, *seed: int | str, device: str = "cpu") -> nn.Module:
     """A new model whose initial weights depend only on `seed`."""
-    builder: Callable[[Schema], nn.Module] = resolve(name, MODELS, "model")
+    where = find_device(device)
     with seeded(*seed):
         try:
-            model = builder(schema).to(find_device(device))
+            return task.model().to(where)
         except InputError:
             raise
         except Exception as error:  # it is the user's code
-            raise InputError(f"cannot build the model {name}: {error!r}") from error
-        if name not in MODELS or not schema.limit:
-            _adapt(model, schema)
-    return model
-
-
-@torch.no_grad()
-def _adapt(model: nn.Module, schema: Schema) -> None:
-    """Give lazy layers their sizes, and convert features to a type that the model takes.
-
-    If it takes none, `rehearse` says why, with real samples.
-    """
-    if (first := next(model.parameters(), None)) is None:
-        raise InputError("the model has no parameters")
-    # Scaled features are fractions, so only those that are passed on as they are can be tokens.
-    given = [torch.float32] if schema.limit else [torch.float32, torch.int64]
-    taken, modes = [], {module: module.training for module in model.modules()}
-    model.eval()
-    for dtype in dict.fromkeys([*given, first.dtype]):
-        with contextlib.suppress(Exception):
-            model(torch.zeros(2, *schema.shape, dtype=dtype, device=first.device))
-            taken.append(dtype)
-    for module, mode in modes.items():
-        module.training = mode
-    if lazy := [name for name, tensor in model.named_parameters() if is_lazy(tensor)]:
-        raise InputError(
-            f"the lazy {lazy[0]} gets no size from samples of {schema.shape}: give it one yourself"
-        )
-    if taken and not set(given) <= set(taken):
-        model.register_forward_pre_hook(partial(_convert, taken))
-
-
-def _convert(
-    taken: list[torch.dtype], _: nn.Module, inputs: tuple[Tensor, ...]
-) -> tuple[Tensor, ...]:
-    return tuple(x if x.dtype in taken else x.to(taken[0]) for x in inputs)
+            raise InputError(f"cannot build the model: {error!r}") from error

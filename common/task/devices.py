@@ -1,15 +1,13 @@
 """Where a model computes, and with what randomness."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
-from fedsieve.common.data.rows import Array
 from fedsieve.common.errors import InputError
 from fedsieve.common.seeds import derive_seed
 from fedsieve.common.settings import DEVICES
@@ -49,8 +47,18 @@ def seeded(*key: int | str) -> Iterator[None]:
             generator.set_state(state)
 
 
-def batch_of(x: Array, rows: NDArray[np.int64] | slice, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.asarray(x[rows])).to(device)
+def on_device(batch: Any, device: torch.device) -> Any:
+    """A batch of any structure. One that is made on the CPU stays as it is."""
+    if device.type == "cpu":
+        return batch
+    if hasattr(batch, "to"):
+        return batch.to(device)
+    if isinstance(batch, Mapping):
+        return {key: on_device(part, device) for key, part in batch.items()}
+    if isinstance(batch, tuple | list):
+        parts = [on_device(part, device) for part in batch]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    return batch
 
 
 def use_threads(model: nn.Module) -> None:

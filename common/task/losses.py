@@ -3,13 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from fedsieve.common.errors import InputError
 from fedsieve.common.plugins import resolve
 
 Loss = Callable[[Any, Tensor], Tensor]
 """From a batch's outputs and labels to one error per sample."""
+
+_NO_LABEL = -100  # as in torch
 
 
 def main_output(outputs: Any) -> Tensor:
@@ -35,30 +38,27 @@ def class_logits(outputs: Tensor) -> Tensor:
     return nn.functional.pad(outputs.reshape(-1, 1), (1, 0))
 
 
-def cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
-    labels = labels.reshape(-1) if labels.numel() == len(labels) else labels
-    return nn.functional.cross_entropy(class_logits(outputs), labels.long(), reduction="none")
-
-
-def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Halved, which makes it a Gaussian's negative log-likelihood, as the audit's scores expect."""
-    return (outputs.reshape(targets.shape) - targets).square() / 2
+def widened(outputs: Tensor) -> Tensor:
+    """16 bits hold too few digits for a loss."""
+    return outputs.float() if outputs.itemsize < 4 else outputs
 
 
 def usual_loss(outputs: Any, labels: Tensor) -> Tensor:
-    loss = squared_error if labels.is_floating_point() else cross_entropy
-    return loss(main_output(outputs), labels)
+    """A sample with many labels, such as one for each pixel, gets their mean."""
+    outputs, count = main_output(outputs), len(labels)
+    if labels.is_floating_point():
+        # Halved, which makes it a Gaussian's negative log-likelihood, as the audit's scores expect.
+        losses = (outputs.reshape(labels.shape) - labels).square() / 2
+    elif labels.numel() == count:
+        return cross_entropy(class_logits(outputs), labels.reshape(-1).long(), reduction="none")
+    elif outputs.shape == labels.shape:  # a flag for each of several labels
+        losses = binary_cross_entropy_with_logits(outputs, labels.to(outputs), reduction="none")
+    else:
+        losses = cross_entropy(outputs, labels.long(), reduction="none").reshape(count, -1)
+        labelled: Tensor = (labels != _NO_LABEL).reshape(count, -1).sum(dim=1)
+        return torch.div(losses.sum(dim=1), labelled.clamp(min=1))
+    return torch.mean(losses.reshape(count, -1), dim=1)
 
 
 def find_loss(name: str) -> Loss:
     return resolve(name, {"auto": usual_loss}, "loss")
-
-
-def losses_of(loss: Loss, outputs: Any, labels: Tensor) -> Tensor:
-    """16-bit outputs are widened first, since they hold too few digits for a loss."""
-    losses = loss(converted(outputs, lambda t: t.float() if t.itemsize < 4 else t), labels)
-    if losses.shape != (len(labels),):
-        raise InputError(
-            f"a loss or error function must return one value per sample, not {tuple(losses.shape)}"
-        )
-    return losses

@@ -1,21 +1,22 @@
-"""How good a model is on test data."""
+"""The predictions and metrics of a classifier, or of a model that predicts a number."""
+
+from typing import Any
 
 import numpy as np
-from torch import nn
+from numpy.typing import NDArray
+from torch import Tensor
 
-from fedsieve.common.data import Samples, Schema
-from fedsieve.common.data.rows import Array
+from fedsieve.common.data import Schema
 from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.scores import Floats
-from fedsieve.common.task.evaluation import outputs_of
 from fedsieve.common.task.losses import class_logits
 
 _IMBALANCED = 0.35
 
 
-def predictions(model: nn.Module, x: Array, schema: Schema) -> Floats:
+def predictions(outputs: Tensor, schema: Schema) -> Floats:
     """Each class's probability, (m, classes), or the number predicted, (m,)."""
-    outputs = outputs_of(model, x).reshape(len(x), -1)
+    outputs = outputs.reshape(len(outputs), -1)
     if schema.classes:
         if (logits := class_logits(outputs)).shape[1] != len(schema.classes):
             raise InputError(
@@ -25,7 +26,7 @@ def predictions(model: nn.Module, x: Array, schema: Schema) -> Floats:
     return np.asarray(outputs[:, 0].numpy() * schema.target[1] + schema.target[0])
 
 
-def metrics_of(model: nn.Module, test: Samples, schema: Schema) -> dict[str, float]:
+def usual_metrics(predicted: Floats, labels: NDArray[Any], schema: Schema) -> dict[str, float]:
     """The first is the one to go by. With two classes, the rarer counts as positive."""
     # It is slow to import, and `predict` has no use for it.
     from sklearn.metrics import (
@@ -35,20 +36,19 @@ def metrics_of(model: nn.Module, test: Samples, schema: Schema) -> dict[str, flo
         root_mean_squared_error,
     )
 
-    predicted = predictions(model, test.x, schema)
     if not np.isfinite(predicted).all():
         raise RunError("training diverged: lower the learning rate")
     if not schema.classes:
-        truth = test.y * schema.target[1] + schema.target[0]
+        truth = labels * schema.target[1] + schema.target[0]
         rmse, mae = root_mean_squared_error(truth, predicted), mean_absolute_error(truth, predicted)
         return {"rmse": float(rmse), "mae": float(mae)}
     chosen = predicted.argmax(axis=1)
-    found = {"accuracy": float((chosen == test.y).mean())}
-    counts = np.bincount(test.y, minlength=2)
+    found = {"accuracy": float((chosen == labels).mean())}
+    counts = np.bincount(labels, minlength=2)
     if len(schema.classes) > 2 or not counts.all():
         return found
     rare = int(counts[1] <= counts[0])
-    positive = test.y == rare
+    positive = labels == rare
     auc = {"auc": float(roc_auc_score(positive, predicted[:, rare]))}
     found |= auc | {"f1": float(f1_score(positive, chosen == rare))}
     return auc | found if positive.mean() < _IMBALANCED else found

@@ -35,6 +35,8 @@ _FOR_NUMBERS = {"optimizer": _adam(0.004)}
 
 def with_presets(settings: T, schema: Schema) -> T:
     """With `model = "auto"` replaced. A model or optimizer that is given gets no preset."""
+    if schema.is_opaque:
+        return settings
     given = settings.model_dump(exclude_unset=True)
     preset = {} if schema.classes else dict(_FOR_NUMBERS)
     if settings.model == "auto":

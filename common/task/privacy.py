@@ -1,6 +1,5 @@
 """DP-SGD's step. Its randomness is the operating system's cryptographic source, never a seed."""
 
-import copy
 import math
 import os
 import random
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedsieve.common.errors import InputError
+from fedsieve.common.protocol.weights import copy_of
 from fedsieve.common.task.devices import seeded
 
 Rows = NDArray[np.int64]
@@ -60,7 +60,7 @@ def check_bound(model: nn.Module, losses_of: Losses, count: int) -> None:
             module.inplace = False  # type: ignore[assignment]
     problems = [str(problem).split(". ")[0] for problem in ModuleValidator.validate(model)]
     rows = np.linspace(0, count - 1, _TRIAL_SAMPLES).astype(np.int64)
-    trial = copy.deepcopy(model)
+    trial = copy_of(model)
     _shake(trial)
     for measure in (_unclipped_buffers, _mixed_samples, _excess_norm):
         problems += measure(trial, losses_of, rows)
@@ -99,12 +99,20 @@ def _mixed_samples(model: nn.Module, losses_of: Losses, rows: Rows) -> Iterator[
     half, found = len(rows) // 2, []
     for batch in (rows, np.resize(rows[:half], len(rows))):
         with seeded("mixing"):
-            found.append(losses_of(copy.deepcopy(model), batch)[:half])
+            found.append(losses_of(_without_dropout(copy_of(model)), batch)[:half])
     if not torch.allclose(found[0], found[1], rtol=1e-4, atol=1e-6):
         yield (
             "a sample's loss depends on the others in its batch, as with BatchNorm, so clipping "
             "does not bound what it does"
         )
+
+
+def _without_dropout(model: nn.Module) -> nn.Module:
+    """Its masks follow the batch's shape, which padding may change."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0
+    return model
 
 
 def _excess_norm(model: nn.Module, losses_of: Losses, rows: Rows) -> Iterator[str]:

@@ -5,9 +5,10 @@ import hashlib
 import inspect
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
@@ -15,19 +16,24 @@ from torch import nn
 
 from fedsieve.common.data import Samples, Schema
 from fedsieve.common.errors import RunError
-from fedsieve.common.learner import Learner, Work
+from fedsieve.common.learner import Assignment, Learner
 from fedsieve.common.protocol.messages import VERSION
+from fedsieve.common.protocol.weights import CHANGING, FlatModel
 from fedsieve.common.scores import Floats
 from fedsieve.common.settings import Method
 from fedsieve.common.storage.files import Arrays, encode_stored, read_stored, write_atomically
-from fedsieve.common.storage.model_file import load_weights, weights_of
-from fedsieve.common.task.building import build_model
-from fedsieve.common.task.evaluation import errors_of
-from fedsieve.common.task.losses import Loss, find_loss
+from fedsieve.common.task import Task
+from fedsieve.common.task.building import build_model, task_for
+from fedsieve.common.task.devices import seeded
+from fedsieve.common.task.evaluation import TrainingSet, errors_of
 from fedsieve.server.strategy.optimizer import learning_rate, optimizer_for, take_step
 
 _MOMENTS = 10
-_TRIAL_SAMPLES = 64
+_TRIAL_SAMPLES = 8
+
+
+OwnTraining = Callable[[nn.Module, Any], object]
+"""What a client does in one round, to a model and a torch Dataset."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +41,11 @@ class Probe:
     """The samples whose errors are traced as a reference trains."""
 
     samples: Samples
-    error: Loss
+    task: Task
     error_name: str
 
     def errors(self, model: nn.Module) -> Floats:
-        errors = errors_of(model, self.samples, self.error)
+        errors = errors_of(self.task, model, self.samples)
         if not np.isfinite(errors).all():
             raise RunError("a model's errors are not finite: lower the learning rate")
         return errors
@@ -60,14 +66,18 @@ class References:
     schema: Schema
     clients: int
     members: int
+    base: nn.Module | None = None
+    """The model whose frozen weights they share."""
+    own_training: OwnTraining | None = None
+
+    def task(self, error: str = "loss") -> Task:
+        return task_for(self.schema, self.method.model, self.method.loss, error)
 
     def model(self, samples: Samples, name: str) -> nn.Module:
-        model = build_model(
-            self.method.model, self.schema, self.method.seed, name, device=self.method.device
-        )
-        if not samples:
-            return model
-        return load_weights(model, self._stored(samples, name, None), self.folder / name)
+        model = self._new_model(name)
+        if samples:
+            FlatModel(model).load(self._stored(samples, name, None))
+        return model
 
     def trace(self, samples: Samples, name: str, probe: Probe) -> Floats:
         """The probe's errors at moments spread over the training, (r, m)."""
@@ -85,40 +95,52 @@ class References:
         note = _Stored(name=name, key=digest.hexdigest())
         if path.exists() and (stored := read_stored(path, _Stored))[0] == note:
             return stored[1]
-        moments = train_alone(method, self.schema, samples, name)
+        moments = self._train(method, samples, name)
         if probe:
             arrays = {"trace": np.stack([probe.errors(model) for model in moments])}
         else:
             *_, model = moments
-            arrays = weights_of(model)
+            arrays = FlatModel(model).export(CHANGING)
         write_atomically(path, encode_stored(note, arrays), mode=0o600)
         return arrays
+
+    def _new_model(self, name: str) -> nn.Module:
+        model = build_model(self.task(), self.method.seed, name, device=self.method.device)
+        for own, shared in zip(model.parameters(), (self.base or model).parameters(), strict=True):
+            if not own.requires_grad:
+                own.data = shared.data
+        return model
+
+    def _train(self, method: Method, samples: Samples, name: str) -> Iterator[nn.Module]:
+        model, task = self._new_model(name), self.task()
+        if not self.own_training:
+            return train_alone(method, task, samples, name, model)
+        return _train_as_told(self.own_training, method, TrainingSet(task, samples), name, model)
 
     def _code(self, method: Method, samples: Samples, probe: Probe | None) -> bytes:
         """Changes with the user's code: by its text, and by what it does in its first rounds.
 
         The text misses what it imports or reads, and the rounds miss what it does only later.
         """
+        error = probe.error_name if probe else "loss"
         names = [
-            method.model,
-            method.loss,
-            method.optimizer.name,
-            probe.error_name if probe else "",
+            name
+            for name in (method.model, method.loss, method.optimizer.name, error)
+            if ":" in name
         ]
-        if not (own := [name for name in names if ":" in name]):
+        if not names or self.own_training:  # its references last only as long as their run
             return VERSION.encode()
-        recipe = method.recipe.model_copy(update={"noise_multiplier": 0, "local_steps": 1})
-        brief = method.model_copy(update={"rounds": 2, "recipe": recipe})
-        few = samples[:_TRIAL_SAMPLES]
-        *_, model = train_alone(brief, self.schema, few, "trial")
-        error = probe.error if probe else find_loss(method.loss)
-        digest = hashlib.sha256(errors_of(model, few, error).tobytes())
-        for weights in weights_of(model).values():
-            digest.update(weights.tobytes())
-        modules = {name.partition(":")[0] for name in own}
+        brief = {"noise_multiplier": 0, "local_steps": 1, "batch_size": _TRIAL_SAMPLES}
+        trial = method.model_copy(
+            update={"rounds": 2, "recipe": method.recipe.model_copy(update=brief)}
+        )
+        *_, model = self._train(trial, few := samples[:_TRIAL_SAMPLES], "trial")
+        digest = hashlib.sha256(errors_of(self.task(error), model, few).tobytes())
+        digest.update(FlatModel(model).export(["trainable"])["trainable"].tobytes())
+        modules = {name.partition(":")[0] for name in names}
         for name in sorted(modules | {type(layer).__module__ for layer in model.modules()}):
-            with contextlib.suppress(OSError, TypeError):  # a notebook has no file
-                digest.update(Path(inspect.getfile(sys.modules.get(name))).read_bytes())  # type: ignore[arg-type]
+            with contextlib.suppress(OSError, TypeError, KeyError):  # a notebook has no file
+                digest.update(Path(inspect.getfile(sys.modules[name])).read_bytes())
         return VERSION.encode() + digest.digest()
 
     def _scaled(self, count: int) -> Method:
@@ -133,15 +155,17 @@ class References:
         return self.method.model_copy(update={"recipe": recipe.model_copy(update=scaled)})
 
 
-def train_alone(method: Method, schema: Schema, samples: Samples, name: str) -> Iterator[nn.Module]:
+def train_alone(
+    method: Method, task: Task, samples: Samples, name: str, model: nn.Module | None = None
+) -> Iterator[nn.Module]:
     """Train as a federation of one client would. Gives the model at moments up to its end."""
-    model = build_model(method.model, schema, method.seed, name, device=method.device)
-    learner = Learner(model, samples, name=name, loss=find_loss(method.loss))
+    model = model or build_model(task, method.seed, name, device=method.device)
+    learner = Learner(model, samples, name=name, task=task)
     optimizer, schedule = optimizer_for(model, method, name)
-    moments = {math.ceil(method.rounds * (i + 1) / _MOMENTS) for i in range(_MOMENTS)}
+    moments = _moments(method.rounds)
     recipe, gradient = method.recipe.model_dump(), None
     for number in range(1, method.rounds + 1):
-        work = Work.model_construct(
+        work = Assignment.model_construct(
             **recipe, seed=method.seed, round=number, learning_rate=learning_rate(optimizer)
         )
         start = learner.flat.export(["trainable"] if work.local_steps > 1 else [])
@@ -151,3 +175,17 @@ def train_alone(method: Method, schema: Schema, samples: Samples, name: str) -> 
         schedule.step()
         if number in moments:
             yield model
+
+
+def _train_as_told(
+    train: OwnTraining, method: Method, data: TrainingSet, name: str, model: nn.Module
+) -> Iterator[nn.Module]:
+    for number in range(1, method.rounds + 1):
+        with seeded(method.seed, name, number):
+            train(model.train(), data)
+        if number in _moments(method.rounds):
+            yield model
+
+
+def _moments(rounds: int) -> set[int]:
+    return {math.ceil(rounds * (i + 1) / _MOMENTS) for i in range(_MOMENTS)}

@@ -9,13 +9,11 @@ import torch
 from torch import nn
 
 from fedsieve.common.data import Samples
-from fedsieve.common.data.rows import chunks
 from fedsieve.common.plugins import resolve
 from fedsieve.common.scores import SCORES, Errors, Floats, Mask, Score, unseen
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import AuditSettings
-from fedsieve.common.task.devices import batch_of, device_of
-from fedsieve.common.task.losses import find_loss
+from fedsieve.common.task.evaluation import batches_of
 from fedsieve.common.task.models import Factors
 from fedsieve.server.audit.rates import auc
 from fedsieve.server.audit.references import Probe, References
@@ -51,10 +49,9 @@ class Scorer:
             outsiders if shadow.member is None else nothing,
             targets or nothing,
         )
-        error = resolve(
-            settings.error, {"loss": find_loss(references.method.loss)}, "error function"
+        self._probe = Probe(
+            sum(self._parts, nothing), references.task(settings.error), settings.error
         )
-        self._probe = Probe(sum(self._parts, nothing), error, settings.error)
         score = resolve(settings.score, SCORES, "score")
         self._score = score if isinstance(score, Score) else Score.of_final(score)
         self._seen = sample_shadow(shadow, settings, self._generator("references"))
@@ -76,11 +73,8 @@ class Scorer:
         """What needs no references, which could drown it if they were trained unlike the model."""
         yield -trained.mean(axis=0)
         if isinstance(model, Factors):  # whoever holds the file can look an id up in it
-            x = self._probe.samples.x
-            batches = (
-                batch_of(x, rows, device_of(model)) for rows in chunks(len(x), 4 * x.shape[1])
-            )
-            yield -torch.cat(list(map(model.unseen_ids, batches))).double().numpy(force=True)
+            batches = batches_of(self._probe.task, model, self._probe.samples)
+            yield -torch.cat([model.unseen_ids(x) for x, _ in batches]).double().numpy(force=True)
 
     def held_out(self) -> tuple[Floats, Mask]:
         """Scores and membership with two further references, in turn, as the trained model."""

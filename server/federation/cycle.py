@@ -2,19 +2,20 @@
 
 import copy
 import logging
+from abc import ABC, abstractmethod
 from typing import Any
 
-from flwr.app import ConfigRecord, Message
+from flwr.app import ConfigRecord
 from torch import nn
 
 from fedsieve.common.plugins import resolve
-from fedsieve.common.protocol.messages import CHECKPOINT, Checkpoint, pack, record_of
+from fedsieve.common.protocol.messages import record_of
+from fedsieve.common.protocol.weights import changing_state, copy_of
 from fedsieve.common.seeds import derive_seed
 from fedsieve.common.settings import ServerSettings
 from fedsieve.common.storage.model_file import weights_of
-from fedsieve.common.task.building import build_model
-from fedsieve.common.task.losses import find_loss
-from fedsieve.common.task.metrics import metrics_of
+from fedsieve.common.task.building import build_model, task_for
+from fedsieve.common.task.evaluation import metrics_of
 from fedsieve.common.task.rehearsal import rehearse
 from fedsieve.server.federation.roster import Roster
 from fedsieve.server.grids.base import is_absence
@@ -31,14 +32,59 @@ _DRAWS_SPAN = 0.2
 """The share of the rounds, at the end, over which the draws of θ₀ are spread."""
 
 
-class Cycle:
+class Cycle(ABC):
     """A new one has a new model, optimizer and anchor momentum: going on would not forget."""
 
+    can_pause = True
+    """Whether it can be resumed from any round, and not only from its start or end."""
+
+    def __init__(self, settings: ServerSettings, holdings: Holdings) -> None:
+        self.task = task_for(holdings.schema, settings.model, settings.loss)
+        self.model = build_model(self.task, holdings.setup.secret, device=settings.device)
+        rehearse(self.task, self.model, holdings.test, settings.training.batch_size)
+        self._settings = settings
+        self._test = holdings.test
+        self._earlier_draws: list[dict[str, Any]] = []
+        draws = settings.audit.draws
+        gap = max(1, int(_DRAWS_SPAN * settings.rounds / draws))
+        self._draw_rounds = {settings.rounds - gap * index for index in range(1, draws)}
+
+    def play(self, number: int, roster: Roster) -> RoundLine:
+        line, rounds = self._train(number, roster), self._settings.rounds
+        if number in self._draw_rounds:
+            self._earlier_draws.append(copy.deepcopy(changing_state(self.model)))
+        if (rounds - number) % max(1, rounds // _EVALUATIONS):
+            return line
+        return RoundLine(**dict(line) | {"metrics": self.metrics()})
+
+    @abstractmethod
+    def _train(self, number: int, roster: Roster) -> RoundLine:
+        """Run one round, and leave its weights in the model."""
+
+    def metrics(self) -> dict[str, float]:
+        return metrics_of(self.task, self.model, self._test)
+
+    def draws(self) -> list[nn.Module]:
+        """θ₀: the late checkpoints that were asked for, and the final weights."""
+        models = [copy_of(self.model) for _ in self._earlier_draws]
+        for model, weights in zip(models, self._earlier_draws, strict=True):
+            model.load_state_dict(weights, strict=False)
+        return [*models, self.model]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"strategy": {"model": changing_state(self.model)}, "draws": self._earlier_draws}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["strategy"]["model"], strict=False)
+        self._earlier_draws = state["draws"]
+
+
+class GradientCycle(Cycle):
+    """With fedsieve's own clients, who send gradients."""
+
     def __init__(self, settings: ServerSettings, holdings: Holdings, run: str, number: int) -> None:
-        method, schema = settings.method(number, holdings.setup.secret), holdings.schema
-        self.model = build_model(settings.model, schema, method.seed, device=settings.device)
-        loss = find_loss(settings.loss)
-        rehearse(self.model, holdings.test, schema, loss, settings.training.batch_size)
+        super().__init__(settings, holdings)
+        method = settings.method(number, holdings.setup.secret)
         optimizer, schedule = optimizer_for(self.model, method, number)
         asked = settings.clients_per_round or settings.clients
         kind = resolve(settings.strategy, {"trusted-gradient": TrustedGradient}, "strategy")
@@ -49,23 +95,16 @@ class Cycle:
             schedule=schedule,
             recipe=method.recipe,
             anchor=holdings.anchor,
-            loss=loss,
             min_clients=settings.quorum,
             clients_per_round=settings.clients_per_round,
+            task=self.task,
         )
-        self._settings = settings
-        self._holdings = holdings
-        self._run = run
         seed, ttl = derive_seed(settings.seed, "batches"), settings.network.deadline
         self._config = ConfigRecord({"seed": seed, "cycle": number, "run": run, "ttl": ttl})
         self._arrays = record_of(weights_of(self.model))
-        self._earlier_draws: list[dict[str, Any]] = []
-        draws = settings.audit.draws
-        gap = max(1, int(_DRAWS_SPAN * settings.rounds / draws))
-        self._draw_rounds = {settings.rounds - gap * index for index in range(1, draws)}
 
-    def play(self, number: int, roster: Roster) -> RoundLine:
-        """Run one round, again and again until a quorum answers."""
+    def _train(self, number: int, roster: Roster) -> RoundLine:
+        """It asks again and again, until a quorum answers."""
         strategy, quorum = self._strategy, self._settings.quorum
         while True:
             roster.gather()
@@ -80,33 +119,13 @@ class Cycle:
             log.warning("Waiting for %s: %d replied, %d needed", silent, len(answered), quorum)
         arrays, _ = strategy.aggregate_train(number, replies)
         self._arrays = arrays or self._arrays
-        if number in self._draw_rounds:
-            self._earlier_draws.append(copy.deepcopy(self.model.state_dict()))
         assert strategy.report
-        rounds = self._settings.rounds
-        evaluate = (rounds - number) % max(1, rounds // _EVALUATIONS) == 0
-        metrics = self.metrics() if evaluate else None
-        return RoundLine(**dict(strategy.report), metrics=metrics)
-
-    def announce_checkpoint(self, roster: Roster) -> None:
-        """Have the clients store the momentum that goes with this state."""
-        content, ttl = pack(Checkpoint(run=self._run)), self._settings.network.deadline
-        roster.send_and_receive([Message(content, n, CHECKPOINT, ttl=ttl) for n in roster.names()])
-
-    def metrics(self) -> dict[str, float]:
-        return metrics_of(self.model, self._holdings.test, self._holdings.schema)
-
-    def draws(self) -> list[nn.Module]:
-        """θ₀: the late checkpoints that were asked for, and the final weights."""
-        models = [copy.deepcopy(self.model) for _ in self._earlier_draws]
-        for model, weights in zip(models, self._earlier_draws, strict=True):
-            model.load_state_dict(weights)
-        return [*models, self.model]
+        return RoundLine(**dict(strategy.report))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"strategy": self._strategy.state_dict(), "draws": self._earlier_draws}
+        return super().state_dict() | {"strategy": self._strategy.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
         self._strategy.load_state_dict(state["strategy"])
-        self._earlier_draws = state["draws"]
         self._arrays = record_of(weights_of(self.model))

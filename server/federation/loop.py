@@ -5,22 +5,24 @@ import time
 from pathlib import Path
 
 import numpy as np
-from flwr.app import RecordDict
+from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedsieve.common.errors import RunError
-from fedsieve.common.protocol.messages import Offer, Revision, pack
-from fedsieve.common.protocol.weights import FlatModel
+from fedsieve.common.errors import InputError, RunError
+from fedsieve.common.protocol.messages import CHECKPOINT, Checkpoint, Offer, Revision, pack
+from fedsieve.common.protocol.weights import CHANGING, FlatModel
 from fedsieve.common.scores import Mask
 from fedsieve.common.settings import ServerSettings
 from fedsieve.common.storage.files import Arrays, encode_stored, read_stored, write_atomically
 from fedsieve.common.storage.model_file import encode_model
+from fedsieve.common.storage.states import join_state, split_state
 from fedsieve.server.audit import Auditor, References
 from fedsieve.server.audit.auditor import Findings
-from fedsieve.server.audit.kit import client_score, scoring_kit
+from fedsieve.server.audit.for_clients import arrays_for_scoring, client_score
 from fedsieve.server.audit.shadow import NOBODY
-from fedsieve.server.federation.cycle import Cycle
+from fedsieve.server.federation.cycle import Cycle, GradientCycle
 from fedsieve.server.federation.events import Listener, Started
+from fedsieve.server.federation.own_app import OwnApp, OwnAppCycle
 from fedsieve.server.federation.remedy import check_remedy, privacy_spent
 from fedsieve.server.federation.revisions import Change, revise_open_samples, share_to_withdraw
 from fedsieve.server.federation.roster import Roster
@@ -28,14 +30,13 @@ from fedsieve.server.run.holdings import Holdings
 from fedsieve.server.run.records import (
     CycleAudit,
     ModelNote,
-    Outcome,
     Progress,
+    RunVerdict,
     Summary,
     Tally,
     count_round,
 )
 from fedsieve.server.run.store import ROUNDS, RunStore
-from fedsieve.server.strategy.optimizer import join_state, split_state
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,9 @@ class Federation:
         on_event: Listener,
         *,
         needs_everyone: bool,
+        app: OwnApp | None,
     ) -> None:
+        self._app = app
         self._on_event = on_event
         self._needs_everyone = needs_everyone
         self._settings = settings
@@ -62,17 +65,21 @@ class Federation:
         self._store = store
         self._run = store.manifest.run
         self._progress, arrays = (Progress(), Arrays()) if store.finished() else store.restore()
-        self._cycle = Cycle(settings, holdings, self._run, self._progress.cycle)
+        self._cycle = self._new_cycle()
         if self._progress.training:
             self._cycle.load_state_dict(join_state(self._progress.training, arrays))
+        frozen = FlatModel(self._cycle.model).frozen_digest()
+        if self._progress.frozen not in (None, frozen):
+            raise InputError(f"cannot resume {store.folder}: the frozen weights have changed")
+        self._progress.frozen = frozen
         self._changes: list[Change] = []
         self._auditor()  # now, so that a bad setting fails before training
         check_remedy(settings, holdings)
 
     @property
     def max_reply_bytes(self) -> int:
-        """Room for a gradient with its buffers, or a standing that lists every shadow sample."""
-        layout = FlatModel(self._cycle.model).layout
+        """Room for a gradient with its buffers, or counts that list every shadow sample."""
+        layout = FlatModel(self._cycle.model).layout_of(CHANGING, 32)
         size = sum(dtype.itemsize * shape[0] for dtype, shape in layout.values())
         return 2**16 + max(size, 24 * len(self._shadow.samples))
 
@@ -104,6 +111,10 @@ class Federation:
             self._revise(findings)
         return self._finish()
 
+    def _new_cycle(self) -> Cycle:
+        given = self._settings, self._holdings, self._run, self._progress.cycle
+        return OwnAppCycle(*given, self._app) if self._app else GradientCycle(*given)
+
     def _enrol(self, grid: Grid) -> Roster:
         """Wait for the clients, and decide who holds the planted samples."""
         settings, progress = self._settings, self._progress
@@ -113,10 +124,11 @@ class Federation:
             loss=settings.loss,
             tensors=FlatModel(self._cycle.model).describe(),
             data_schema=self._holdings.schema,
+            frozen=progress.frozen or "",
         )
         roster = Roster(
             grid,
-            pack(offer, FlatModel(self._cycle.model).export(["frozen"])),
+            lambda frozen: pack(offer, FlatModel(self._cycle.model).export(["frozen"] * frozen)),
             lambda number, name: self._content(self._changes[number], name),
             progress,
             faulty=settings.faulty,
@@ -153,8 +165,8 @@ class Federation:
             self._on_event(line)
             if number == settings.rounds:
                 self._checkpoint()  # the momentum is not needed again
-            elif (start := time.monotonic()) >= due:
-                self._cycle.announce_checkpoint(roster)
+            elif self._cycle.can_pause and (start := time.monotonic()) >= due:
+                self._announce_checkpoint(roster)
                 self._checkpoint()
                 now = time.monotonic()
                 pause = min((now - start) / _MAX_CHECKPOINT_SHARE, 600)
@@ -165,9 +177,7 @@ class Federation:
     def _audit(self) -> Findings:
         progress, left_out = self._progress, self._distrusted_holders()
         log.info("Auditing the model of cycle %d", progress.cycle + 1)
-        withdrawn = [
-            i for standing in progress.standings.values() for i in standing.withdrawn_shadow
-        ]
+        withdrawn = [i for told in progress.counts.values() for i in told.withdrawn_shadow]
         planted = self._settings.audit.membership == "planted"
         findings = self._auditor().audit(
             self._cycle.draws(),
@@ -208,7 +218,7 @@ class Federation:
         progress.audits[-1].shadow_admitted = int(change.admitted.sum())
         progress.audits[-1].shadow_withdrawn = int(withdraw.sum())
         progress.cycle, progress.round, progress.cycle_tallies = note.number, 0, {}
-        self._cycle = Cycle(settings, self._holdings, self._run, progress.cycle)
+        self._cycle = self._new_cycle()
         self._milestone()
         log.info(
             "Asking the clients to withdraw their leakiest %.0f%%, and retraining", 100 * share
@@ -224,23 +234,25 @@ class Federation:
     def _change(self, findings: Findings, share: float, admit: Mask, withdraw: Mask) -> Change:
         settings, progress, distrusted = self._settings, self._progress, self._distrusted_holders()
         trained, anchor = self._cycle.model, self._holdings.anchor
-        kit = scoring_kit(
+        scoring = arrays_for_scoring(
             trained, self._shadow, anchor, findings, self._references(), settings.audit
         )
         note = Revision(
             run=self._run,
             number=progress.cycle + 1,
             share=share,
-            references=len(kit["seen"]),
+            references=len(scoring["seen"]),
             score=client_score(settings.audit),
         )
         holders = [index for index in range(len(progress.holders)) if index not in distrusted]
-        return Change.after_audit(note, admit=admit, withdraw=withdraw, holders=holders, kit=kit)
+        return Change.after_audit(
+            note, admit=admit, withdraw=withdraw, holders=holders, scoring=scoring
+        )
 
     def _finish(self) -> Summary:
         settings, progress = self._settings, self._progress
         epsilons, privacy = privacy_spent(settings, progress)
-        verdict: Outcome = progress.audits[-1].verdict if progress.audits else "skipped"
+        verdict: RunVerdict = progress.audits[-1].verdict if progress.audits else "skipped"
         summary = Summary(
             verdict=verdict,
             metrics=self._cycle.metrics(),
@@ -254,6 +266,11 @@ class Federation:
         note = ModelNote(model=settings.model, data_schema=self._holdings.schema, verdict=verdict)
         self._store.finish(summary, encode_model(note, self._cycle.model))
         return summary
+
+    def _announce_checkpoint(self, roster: Roster) -> None:
+        """Have the clients store the momentum that goes with this state."""
+        content, ttl = pack(Checkpoint(run=self._run)), self._settings.network.deadline
+        roster.send_and_receive([Message(content, n, CHECKPOINT, ttl=ttl) for n in roster.names()])
 
     def _checkpoint(self) -> None:
         arrays: Arrays = {}
@@ -283,7 +300,7 @@ class Federation:
     def _references(self) -> References:
         settings, progress = self._settings, self._progress
         # The median, since a hostile client may claim any count.
-        counts = [progress.standings[name].samples for name in progress.holders]
+        counts = [progress.counts[name].samples for name in progress.holders]
         own = int(len(counts) * np.median(counts or [0]))
         planted = self._shadow.count_of(self._shadow.holder != NOBODY)
         return References(
@@ -292,4 +309,6 @@ class Federation:
             self._holdings.schema,
             clients=settings.clients_per_round or settings.clients,
             members=max(1, own + planted),
+            base=self._cycle.model,
+            own_training=self._app.train if self._app else None,
         )

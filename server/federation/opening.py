@@ -8,6 +8,7 @@ from fedsieve.common.settings import ServerSettings
 from fedsieve.common.task.presets import with_presets
 from fedsieve.server.federation.events import Listener, ignore
 from fedsieve.server.federation.loop import Federation
+from fedsieve.server.federation.own_app import OwnApp
 from fedsieve.server.run.holdings import Holdings
 from fedsieve.server.run.migrations import upgrade_settings
 from fedsieve.server.run.setup import Setup
@@ -21,6 +22,7 @@ def open_run(
     *,
     resume: bool = False,
     on_event: Listener = ignore,
+    app: OwnApp | None = None,
     holdings: Holdings | None = None,
     needs_everyone: bool = False,
 ) -> Iterator[Federation]:
@@ -32,6 +34,7 @@ def open_run(
         resume: Whether `out` may hold this same run already. It then keeps its secret, its schema
             and the defaults that it began with.
         on_event: Hears of the start, and of each round and audit.
+        app: A Flower app of your own, to train with in place of `TrustedGradient`.
         holdings: The server's data, where it is not read from the files that `settings` name.
         needs_everyone: Whether a client that cannot take part ends the run.
     """
@@ -41,4 +44,6 @@ def open_run(
     holdings = holdings or Holdings.read(settings, setup)
     settings = with_presets(settings, holdings.schema)
     with RunStore(out, settings, setup, holdings.fingerprints, resume=resume) as store:
-        yield Federation(settings, holdings, store, on_event, needs_everyone=needs_everyone)
+        yield Federation(
+            settings, holdings, store, on_event, needs_everyone=needs_everyone, app=app
+        )

@@ -4,10 +4,9 @@ import math
 import warnings
 from functools import cache
 
-from fedsieve.common.learner import Learner, Work
+from fedsieve.common.learner import Assignment, Learner
 from fedsieve.common.settings import ServerSettings
-from fedsieve.common.task.building import build_model
-from fedsieve.common.task.losses import find_loss
+from fedsieve.common.task.building import build_model, task_for
 from fedsieve.server.run.holdings import Holdings
 from fedsieve.server.run.records import Progress
 from fedsieve.server.strategy.optimizer import optimizer_for
@@ -19,11 +18,12 @@ def check_remedy(settings: ServerSettings, holdings: Holdings) -> None:
     """Try it now, so that one that cannot work fails before training, and not cycles later."""
     if settings.remedy.name == "none":
         return
-    model = build_model(settings.model, holdings.schema, device=settings.device)
+    task = task_for(holdings.schema, settings.model, settings.loss)
+    model = build_model(task, device=settings.device)
     optimizer_for(model, settings.method(settings.remedy.after), "check")
     if settings.remedy.name == "dp-sgd":
-        learner = Learner(model, holdings.test, name="check", loss=find_loss(settings.loss))
-        learner.gradient(Work(noise_multiplier=1))
+        learner = Learner(model, holdings.test, name="check", task=task)
+        learner.gradient(Assignment(noise_multiplier=1))
 
 
 @cache
@@ -60,7 +60,7 @@ def privacy_spent(
             steps=(progress.cycle + 1) * settings.rounds * recipe.local_steps,
             delta=remedy.delta,
         )
-        for name, s in sorted(progress.standings.items())
+        for name, s in sorted(progress.counts.items())
     }
     # Each ε rests on its client's own count, so f false counts must not set the others'.
     usual = sorted(epsilons.values())[max(0, len(epsilons) - 1 - settings.faulty)]

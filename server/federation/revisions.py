@@ -31,11 +31,11 @@ class Change:
 
     @classmethod
     def after_audit(
-        cls, note: Revision, *, admit: Mask, withdraw: Mask, holders: Sequence[int], kit: Arrays
+        cls, note: Revision, *, admit: Mask, withdraw: Mask, holders: Sequence[int], scoring: Arrays
     ) -> "Change":
         holder = np.full(len(admit), NOBODY)
         holder[admit] = np.resize(holders, admit.sum())
-        return cls(note, {"holder": holder, "withdraw": withdraw} | kit)
+        return cls(note, {"holder": holder, "withdraw": withdraw} | scoring)
 
     @property
     def admitted(self) -> Mask:

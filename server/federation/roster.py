@@ -10,7 +10,15 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedsieve.common.errors import InputError, RunError, printable
-from fedsieve.common.protocol.messages import ASSESS, JOIN, MISMATCH, REVISE, Standing, note_of
+from fedsieve.common.protocol.messages import (
+    ASSESS,
+    JOIN,
+    LACKS_FROZEN,
+    MISMATCH,
+    REVISE,
+    ClientCounts,
+    note_of,
+)
 from fedsieve.server.federation.patience import Patience
 from fedsieve.server.grids.base import EXPIRED, MailboxGrid, NamedGrid, is_absence
 from fedsieve.server.grids.names import NodeNames
@@ -43,13 +51,14 @@ class Roster(NamedGrid):
     """Enrols each client in the background: it joins, then applies each revision that it lacks.
 
     A client that leaves must enrol again, and one that owes a reply is sent nothing more.
+    `offer(with_frozen)` gives what it must agree to.
     `revision_for(number, name)` gives a revision's content. Clients' counts go to `progress`.
     """
 
     def __init__(
         self,
         grid: Grid,
-        offer: RecordDict,
+        offer: Callable[[bool], RecordDict],
         revision_for: Callable[[int, str], RecordDict],
         progress: Progress,
         *,
@@ -72,6 +81,7 @@ class Roster(NamedGrid):
         self._requests: dict[str, _Request] = {}
         self._not_before: dict[int, float] = {}
         self._refused: set[int] = set()
+        self._lack_frozen: set[int] = set()
         self._known: set[str] = set()
 
     def names(self) -> dict[int, str]:
@@ -84,7 +94,7 @@ class Roster(NamedGrid):
         }
 
     def enrolled(self) -> Iterable[str]:
-        return self._progress.standings
+        return self._progress.counts
 
     def require(self, *, revisions: int) -> None:
         """From now on, a client is ready only once it has applied so many."""
@@ -144,7 +154,7 @@ class Roster(NamedGrid):
                 if reply.error.code not in EXPIRED:  # one that is only slow need not join again
                     self._applied.pop(request.node, None)
             elif request and request.kind in (JOIN, REVISE, ASSESS):
-                self._note_standing(request, reply)
+                self._note_counts(request, reply)
         return replies
 
     def wait(self, message_ids: Collection[str], timeout: float) -> None:
@@ -156,7 +166,10 @@ class Roster(NamedGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        """Once all but f have answered, and a quorum, wait for the rest only as patience allows."""
+        """Once all but f have answered, and a quorum, wait for the rest only as patience allows.
+
+        With a `timeout`, wait for all until then.
+        """
         start = time.monotonic()
         deadline = start + (timeout or self._deadline)
         awaited = {key: self._requests[key].node for key in self.push_messages(messages)}
@@ -174,7 +187,8 @@ class Roster(NamedGrid):
             if enough_at is None and answers > 2 * self._faulty and len(awaited) <= self._faulty:
                 enough_at = now
                 self._patience.earn(asked, now - start)
-            allowed = math.inf if enough_at is None else self._patience.longest(awaited.values())
+            is_patient = timeout or enough_at is None
+            allowed = math.inf if is_patient else self._patience.longest(awaited.values())
             left = min(deadline - now, allowed)
             if left <= 0:
                 break
@@ -196,7 +210,7 @@ class Roster(NamedGrid):
                 continue
             if applied is None and now >= self._not_before.get(node, 0):
                 self._not_before[node] = now + _REJOIN_PAUSE
-                self._ask(node, JOIN, self._offer)
+                self._ask(node, JOIN, self._offer(node in self._lack_frozen))
             elif applied is not None and applied < self._revisions:
                 self._ask(node, REVISE, self._revision_for(applied, name))
 
@@ -204,13 +218,17 @@ class Roster(NamedGrid):
         ttl = _ENROLMENT_DEADLINES * self._deadline
         self.push_messages([Message(content, node, kind, ttl=ttl)])
 
-    def _note_standing(self, request: _Request, reply: Message) -> None:
+    def _note_counts(self, request: _Request, reply: Message) -> None:
         node, name = request.node, request.name
+        if reply.has_error() and reply.error.code == LACKS_FROZEN and node not in self._lack_frozen:
+            self._lack_frozen.add(node)
+            self._not_before[node] = 0
+            return
         try:
             if reply.has_error():
                 raise ValueError(reply.error.reason)
-            standing = note_of(reply, Standing)
-            if request.kind == REVISE and len(standing.withdrawn) <= self._applied.get(node, -1):
+            told = note_of(reply, ClientCounts)
+            if request.kind == REVISE and len(told.withdrawn) <= self._applied.get(node, -1):
                 raise ValueError("it did not apply the revision")
         except ValueError as error:
             if self._needs_everyone:
@@ -223,15 +241,16 @@ class Roster(NamedGrid):
             self._not_before[node] = time.monotonic() + _REFUSAL_PAUSE
             return
         if request.kind == JOIN:
-            log.info("%s joined with %d samples", name, standing.samples)
-            if standing.unknown:
+            log.info("%s joined with %d samples", name, told.samples)
+            if told.unknown:
                 log.warning(
                     "%s leaves out %d of them, since its file has changed after a withdrawal",
-                    *(name, standing.unknown),
+                    *(name, told.unknown),
                 )
-        trained = standing.samples - standing.unknown
+        trained = told.samples - told.unknown
         fewest = self._progress.fewest_samples
         fewest[name] = min(trained, fewest.get(name, trained))
         self._known.add(name)
         self._refused.discard(node)
-        self._applied[node], self._progress.standings[name] = len(standing.withdrawn), standing
+        self._lack_frozen.discard(node)
+        self._applied[node], self._progress.counts[name] = len(told.withdrawn), told

@@ -2,17 +2,17 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, model_validator
+from pydantic import AliasChoices, BaseModel, Field, model_validator
 
 from fedsieve.common.data import Schema
-from fedsieve.common.protocol.messages import Standing
+from fedsieve.common.protocol.messages import ClientCounts
 from fedsieve.common.storage.files import FORMAT
 from fedsieve.server.audit import AuditReport
 from fedsieve.server.audit.prior import Estimate
 from fedsieve.server.audit.verdict import Verdict
 from fedsieve.server.strategy.judge import RoundReport
 
-Outcome = Verdict | Literal["skipped"]
+RunVerdict = Verdict | Literal["skipped"]
 RELEASED = ("passed", "skipped")
 
 
@@ -51,6 +51,8 @@ class RoundLine(Measured, RoundReport):
     """A line of rounds.jsonl."""
 
     format: int = FORMAT
+    reported: dict[str, dict[str, Any]] | None = None
+    """For an app of one's own: its clients' aggregated metrics, under `train` and `evaluate`."""
 
 
 class Tally(BaseModel):
@@ -105,11 +107,16 @@ class Progress(BaseModel):
     cycle: int = 0
     round: int = 0
     """How many of this cycle's rounds are done."""
+    frozen: str | None = None
+    """The hash of the frozen weights, which no checkpoint holds."""
     holders: list[str] = []
     tallies: dict[str, Tally] = {}
     cycle_tallies: dict[str, Tally] = {}
     unchanged_rounds: int = 0
-    standings: dict[str, Standing] = {}
+    counts: dict[str, ClientCounts] = Field(
+        {}, validation_alias=AliasChoices("counts", "standings")
+    )
+    """The latest from each client that has joined. Formats 1 and 2 had the other name."""
     fewest_samples: dict[str, int] = {}
     """The lowest count that each client has reported, on which its ε rests."""
     audits: list[CycleAudit] = []
@@ -123,13 +130,13 @@ class Progress(BaseModel):
         return {
             name: ClientSummary(
                 **dict(self.tallies.get(name, Tally())),
-                samples=standing.samples,
-                withdrawn=sum(standing.withdrawn),
-                unknown=standing.unknown,
-                found=standing.found,
+                samples=told.samples,
+                withdrawn=sum(told.withdrawn),
+                unknown=told.unknown,
+                found=told.found,
                 epsilon=epsilons.get(name),
             )
-            for name, standing in sorted(self.standings.items())
+            for name, told in sorted(self.counts.items())
         }
 
 
@@ -138,14 +145,14 @@ class ModelNote(BaseModel):
 
     model: str
     data_schema: Schema
-    verdict: Outcome
+    verdict: RunVerdict
 
 
 class Summary(Measured):
     """summary.json"""
 
     format: int = FORMAT
-    verdict: Outcome | Literal["running"]
+    verdict: RunVerdict | Literal["running"]
     """It is stored only once the run has ended, and so never as running."""
     audits: list[CycleAudit]
     clients: dict[str, ClientSummary]

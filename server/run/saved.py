@@ -16,9 +16,8 @@ from fedsieve.common.protocol.weights import as_array
 from fedsieve.common.settings import ModelAuditSettings
 from fedsieve.common.storage.files import Arrays, read_stored
 from fedsieve.common.storage.model_file import load_weights
-from fedsieve.common.task.building import build_model
+from fedsieve.common.task.building import build_model, task_for
 from fedsieve.common.task.devices import use_threads
-from fedsieve.common.task.losses import find_loss
 from fedsieve.common.task.rehearsal import rehearse
 from fedsieve.server.audit import Auditor, References, Shadow
 from fedsieve.server.audit.auditor import Findings
@@ -67,8 +66,9 @@ class SavedModel:
         if self.note and ":" not in self.note.model:
             return self.note.model
         wanted = self.note.model if self.note else "module:function"
+        flag = "--task" if self.note and self.note.data_schema.is_opaque else "--model"
         raise InputError(
-            f"{self.path} holds a model of your own. To import it, pass --model {wanted}"
+            f"{self.path} holds a model of your own. To import it, pass {flag} {wanted}"
         )
 
     def check_code(self, given: Mapping[str, str | None]) -> None:
@@ -81,7 +81,9 @@ class SavedModel:
                 )
 
     def build(self, name: str, schema: Schema, device: str = "cpu") -> nn.Module:
-        return load_weights(build_model(name, schema, device=device), self.arrays, self.path)
+        return load_weights(
+            build_model(task_for(schema, name), device=device), self.arrays, self.path
+        )
 
 
 def audit_saved(
@@ -122,7 +124,8 @@ def audit_saved(
 
     model, run = saved.build(settings.model, schema, settings.device), saved.summary
     use_threads(model)
-    rehearse(model, shadow.samples, schema, find_loss(settings.loss), settings.training.batch_size)
+    task = task_for(schema, settings.model, settings.loss)
+    rehearse(task, model, shadow.samples, settings.training.batch_size)
     cycle = max(0, len(run.audits) - 1) if run else settings.remedy.after
     references = References(cache, settings.method(cycle), schema, clients=1, members=1)
     if run:
@@ -133,6 +136,6 @@ def audit_saved(
 
 
 def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
-    names_code = {key for key in ("loss", "reader") if ":" in (settings.get(key) or "")}
+    names_code = {key for key in ("task", "loss", "reader") if ":" in (settings.get(key) or "")}
     names_code |= {"optimizer"} if ":" in settings.get("optimizer", {}).get("name", "") else set()
     return {key: value for key, value in settings.items() if key not in names_code}

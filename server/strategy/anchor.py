@@ -1,6 +1,5 @@
 """The server's own gradients, on the small slice of data that it holds."""
 
-import copy
 import logging
 from collections.abc import Iterable, Iterator
 
@@ -9,10 +8,9 @@ from torch import Tensor, nn
 
 from fedsieve.common.data import Samples
 from fedsieve.common.errors import RunError
-from fedsieve.common.learner import Learner, Work
-from fedsieve.common.scores import Mask
-from fedsieve.common.task.evaluation import outputs_of
-from fedsieve.common.task.losses import Loss
+from fedsieve.common.learner import Assignment, Learner
+from fedsieve.common.protocol.weights import changing_state, copy_of
+from fedsieve.common.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -20,25 +18,27 @@ log = logging.getLogger(__name__)
 _MAX_CLASSES = 32
 _MAX_VALUES_AT_ONCE = 2**24
 # Local steps on one class alone soon leave nothing to learn, and the rest would add little.
-_SETTLED = 0.05
+_STOP_AT = 0.05
 
 
 class Anchor:
-    def __init__(self, model: nn.Module, samples: Samples, loss: Loss) -> None:
+    def __init__(self, model: nn.Module, samples: Samples, task: Task) -> None:
         self.momentum: Tensor | None = None
         self._model = model
-        model = copy.deepcopy(model)  # so that these samples never touch its running statistics
-        self._whole = Learner(model, samples, name="anchor", loss=loss)
+        model = copy_of(model)  # so that these samples never touch its running statistics
+        self._whole = Learner(model, samples, name="anchor", task=task)
+        count = task.strata(model, samples)
+        parts = (samples[samples.y.reshape(-1) == label] for label in range(count))
         self._classes = [
-            Learner(model, samples[rows], name="anchor", loss=loss) if rows.any() else None
-            for rows in _class_masks(model, samples)
+            Learner(model, part, name="anchor", task=task) if part else None
+            for part in (parts if 2 <= count <= _MAX_CLASSES else ())
         ]
         self._said_unused = False
-        self._work = Work()
+        self._work = Assignment()
         self._is_averaged = False
         self._by_class: Tensor | None = None
 
-    def begin_round(self, work: Work) -> None:
+    def begin_round(self, work: Assignment) -> None:
         if work != self._work:
             self._work, self._is_averaged, self._by_class = work, False, None
 
@@ -58,8 +58,8 @@ class Anchor:
         if not self._classes and not self._said_unused:
             self._said_unused = True
             log.warning(
-                "The rule has no use for the anchor: it needs one whole-number label for each "
-                "sample, and at most %d classes",
+                "The rule has no use for the anchor: it needs labels, or a Task's strata, of 2 to "
+                "%d classes",
                 _MAX_CLASSES,
             )
         (size,) = self._whole.flat.layout["trainable"][1]
@@ -69,36 +69,29 @@ class Anchor:
             self._by_class = torch.stack(list(self._rows(self._work)))
         return [self._by_class]
 
-    def _rows(self, work: Work) -> Iterator[Tensor]:
+    def _rows(self, work: Assignment) -> Iterator[Tensor]:
         raw, flat = work.model_copy(update={"momentum": 0.0}), self._whole.flat
         for index, learner in enumerate(self._classes):
             if index == 0 or work.local_steps > 1:
                 self._catch_up()
             if learner:
-                yield _full_batch(learner, raw, settle=_SETTLED if work.local_steps > 1 else 0)
+                yield _full_batch(learner, raw, stop_at=_STOP_AT if work.local_steps > 1 else 0)
             else:
                 yield flat.trainable[0].new_zeros(flat.layout["trainable"][1], dtype=flat.dtype)
 
     def _catch_up(self) -> None:
-        self._whole.flat.model.load_state_dict(self._model.state_dict())
+        self._whole.flat.model.load_state_dict(changing_state(self._model), strict=False)
 
 
 def _full_batch(
-    learner: Learner, work: Work, previous: Tensor | None = None, settle: float = 0
+    learner: Learner, work: Assignment, previous: Tensor | None = None, stop_at: float = 0
 ) -> Tensor:
     size = max(2, len(learner.samples))  # BatchNorm refuses a batch of one
     gradient = learner.gradient(
-        work.model_copy(update={"batch_size": size, "noise_multiplier": 0}), previous, settle=settle
+        work.model_copy(update={"batch_size": size, "noise_multiplier": 0}),
+        previous,
+        stop_at=stop_at,
     )
     if not gradient.sum().isfinite():
         raise RunError("training diverged: lower the learning rate")
     return gradient
-
-
-def _class_masks(model: nn.Module, samples: Samples) -> list[Mask]:
-    """None unless the model is a classifier, of few enough classes."""
-    labels = samples.y[:, 0] if samples.y.shape[1:] == (1,) else samples.y
-    if labels.ndim != 1 or labels.dtype.kind not in "iub":
-        return []
-    count = max(outputs_of(model, samples.x[:1]).numel(), int(labels.max()) + 1)
-    return [labels == label for label in range(count)] if count <= _MAX_CLASSES else []

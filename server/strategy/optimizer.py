@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,6 @@ from fedsieve.common.errors import InputError
 from fedsieve.common.plugins import resolve
 from fedsieve.common.protocol.weights import FlatModel, as_array, unflatten
 from fedsieve.common.settings import Method, OptimizerSettings
-from fedsieve.common.storage.files import Arrays
 from fedsieve.server.strategy.langevin import add_langevin_noise
 from fedsieve.server.strategy.muon import MuonWithAdamW
 
@@ -35,7 +33,9 @@ def build_optimizer(
 ) -> tuple[Optimizer, LambdaLR]:
     name = next((n for n in _OPTIMIZERS if n.lower() == settings.name.lower()), settings.name)
     kind = resolve(name, _OPTIMIZERS, "optimizer")
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trainable = [
+        _steppable(parameter) for parameter in model.parameters() if parameter.requires_grad
+    ]
     try:
         optimizer = kind(trainable, lr=settings.learning_rate, **settings.options)
     except (TypeError, ValueError) as error:
@@ -66,8 +66,24 @@ def check_optimizer(optimizer: Optimizer, schedule: LRScheduler | None, flat: Fl
             "ReduceLROnPlateau needs a loss, and clients send only a gradient: leave out "
             "`schedule`, and step it with your own measure in the `evaluate_fn` of `start`"
         )
-    if not {id(p) for group in groups for p in group["params"]} & set(map(id, flat.trainable)):
+    held = {id(p) for group in groups for p in group["params"]} | wide_copies(optimizer).keys()
+    if not held & set(map(id, flat.trainable)):
         raise InputError("the optimizer holds none of the model's trainable parameters")
+
+
+def _steppable(parameter: Tensor) -> Tensor:
+    """Small steps vanish in 16 bits, and so do Adam's squares. So those get a float32 copy."""
+    if parameter.itemsize >= 4:
+        return parameter
+    wide = parameter.detach().float().requires_grad_()
+    vars(wide)["stands_for"] = parameter
+    return wide
+
+
+def wide_copies(optimizer: Optimizer) -> dict[int, Tensor]:
+    """The float32 copies that it steps, by the `id` of the weights that they stand for."""
+    held = (p for group in optimizer.param_groups for p in group["params"])
+    return {id(vars(p)["stands_for"]): p for p in held if "stands_for" in vars(p)}
 
 
 def learning_rate(optimizer: Optimizer) -> float:
@@ -76,10 +92,12 @@ def learning_rate(optimizer: Optimizer) -> float:
 
 def take_step(optimizer: Optimizer, flat: FlatModel, gradient: Tensor) -> None:
     parts = unflatten(gradient, flat.trainable)
+    copies = wide_copies(optimizer)
+    stepped = [copies.get(id(parameter), parameter) for parameter in flat.trainable]
     sparse = isinstance(optimizer, torch.optim.SparseAdam)
 
     def set_gradients() -> float:  # as a closure, because LBFGS accepts nothing else
-        for parameter, part in zip(flat.trainable, parts, strict=True):
+        for parameter, part in zip(stepped, parts, strict=True):
             part = part.to(parameter)
             # An unused parameter has no gradient, so weight decay must leave it alone.
             parameter.grad = (part.to_sparse() if sparse else part) if _is_used(part) else None
@@ -87,31 +105,10 @@ def take_step(optimizer: Optimizer, flat: FlatModel, gradient: Tensor) -> None:
 
     optimizer.step(set_gradients)
     optimizer.zero_grad()
+    for wide in copies.values():
+        vars(wide)["stands_for"].detach().copy_(wide)
 
 
 def _is_used(gradient: Tensor) -> bool:
     values = as_array(gradient.view(-1)) if gradient.is_cpu else gradient.view(-1)  # it is quicker
     return bool(values[:_GLANCE].any() or values.any())
-
-
-def split_state(state: Any, arrays: Arrays) -> Any:
-    """Turn a `state_dict` into JSON values, moving its tensors to `arrays`: no pickle is needed."""
-    if isinstance(state, Tensor):
-        name = str(len(arrays))
-        arrays[name] = as_array(state)
-        return {"tensor": name}
-    if isinstance(state, dict):
-        return {"items": [[key, split_state(value, arrays)] for key, value in state.items()]}
-    if isinstance(state, list | tuple):
-        return [split_state(value, arrays) for value in state]
-    return state
-
-
-def join_state(tree: Any, arrays: Arrays) -> Any:
-    if isinstance(tree, list):
-        return [join_state(value, arrays) for value in tree]
-    if not isinstance(tree, dict):
-        return tree
-    if "tensor" in tree:
-        return torch.tensor(arrays[tree["tensor"]])
-    return {key: join_state(value, arrays) for key, value in tree["items"]}

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ TrainByClass = Callable[[ArrayRecord, ConfigRecord], Iterable[ArrayRecord]]
 """From a round's weights and config to the weights of a client with only one class, for each."""
 
 _BUFFER_NAMES = ("running_mean", "running_var", "num_batches_tracked")
+_LEAST_UPDATE = 1e-5
 
 
 class Sieved(ReportingStrategy):
@@ -152,24 +154,16 @@ class Sieved(ReportingStrategy):
             for key in replies[0].arrays.keys() - set(layout.keys)
         }
         scales = np.broadcast_to(selection.scales, len(replies))
-        shares = {row: scales[row] * selection.trust.get(row, 1) for row in rows}
-        # Flower's DP wrappers size their noise for a mean over all who were asked. So whoever is
-        # left out stays in the mean, as a trusted reply that changes nothing.
-        absent = (
-            len(self._asked) - len(rows) if self._setting("noise_multiplier") is not None else 0
-        )
+        kept = [(row, scales[row] * selection.trust.get(row, 1) * updates[row]) for row in rows]
+        if self._setting("noise_multiplier") is not None:
+            kept = _for_dp_wrapper(kept, len(self._asked))
         if self._setting("accountant"):  # it raises unless all counts are equal
             counts = [float(np.median(counts))] * len(counts)
-        return [
-            replies[row].changed(
-                self._count_key,
-                counts[row],
-                replies[row].arrays
-                | layout.weights(share * updates[row], replies[row].arrays)
-                | buffers,
-            )
-            for row, share in [*shares.items(), *((rows[i % len(rows)], 0) for i in range(absent))]
-        ]
+        messages = []
+        for row, update in kept:
+            arrays = replies[row].arrays | layout.weights(update, replies[row].arrays) | buffers
+            messages.append(replies[row].changed(self._count_key, counts[row], arrays))
+        return messages
 
     def _trains(self, key: str, array: np.ndarray[Any, Any]) -> bool:
         is_buffer = key in self._buffers or key.endswith(_BUFFER_NAMES)
@@ -227,3 +221,17 @@ def _allowance(updates: Tensor, capped: np.ndarray[Any, Any], faulty: int) -> Te
     with np.errstate(invalid="ignore"):
         factors = np.maximum(capped, shrinking(norms, norm_limit(norms, faulty)))
     return torch.from_numpy(factors).to(updates)[:, None]
+
+
+def _for_dp_wrapper(kept: list[tuple[int, Tensor]], asked: int) -> list[tuple[int, Tensor]]:
+    """Flower sizes its noise for a mean over all who were asked.
+
+    So whoever is left out stays in the mean, as a trusted reply that changes next to nothing.
+    """
+    absent = [
+        (row, torch.zeros_like(update)) for row, update in islice(cycle(kept), asked - len(kept))
+    ]
+    for _, update in kept + absent:
+        if update.abs().max() < _LEAST_UPDATE:  # Flower divides by its norm
+            update[0] = _LEAST_UPDATE
+    return kept + absent

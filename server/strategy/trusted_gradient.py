@@ -13,13 +13,21 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fedsieve.common.data import Samples
-from fedsieve.common.learner import Work
+from fedsieve.common.learner import Assignment
 from fedsieve.common.protocol.messages import NOTICE, TRAIN, Setback, pack, record_of
-from fedsieve.common.protocol.weights import BUFFERS, FlatModel, as_tensor, blank
+from fedsieve.common.protocol.weights import (
+    BUFFERS,
+    FlatModel,
+    as_array,
+    as_tensor,
+    blank,
+    changing_state,
+)
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import Recipe
 from fedsieve.common.storage.files import Arrays
-from fedsieve.common.storage.model_file import weights_of
+from fedsieve.common.task import Task
+from fedsieve.common.task.built_in import ArrayTask
 from fedsieve.common.task.devices import device_of
 from fedsieve.common.task.losses import Loss, usual_loss
 from fedsieve.server.grids.base import NamedGrid
@@ -27,7 +35,12 @@ from fedsieve.server.rules import Rule, Selection
 from fedsieve.server.strategy.anchor import Anchor
 from fedsieve.server.strategy.base import ReportingStrategy, buffer_median
 from fedsieve.server.strategy.judge import AnyRule, Judge, RoundReport
-from fedsieve.server.strategy.optimizer import check_optimizer, learning_rate, take_step
+from fedsieve.server.strategy.optimizer import (
+    check_optimizer,
+    learning_rate,
+    take_step,
+    wide_copies,
+)
 from fedsieve.server.strategy.validation import validate
 
 log = logging.getLogger(__name__)
@@ -53,6 +66,7 @@ class TrustedGradient(ReportingStrategy):
         recipe: How a client turns its samples into one gradient.
         anchor: Samples that the server holds, for the rule to compare with.
         loss: The per-sample loss to use on them.
+        task: In place of `loss`, for samples that are not one array.
         min_clients: Training waits for this many, and for a quorum.
         clients_per_round: How many are drawn for each round. By default, all are asked.
     """
@@ -67,6 +81,7 @@ class TrustedGradient(ReportingStrategy):
         recipe: Recipe | None = None,
         anchor: Samples | None = None,
         loss: Loss = usual_loss,
+        task: Task | None = None,
         min_clients: int = 3,
         clients_per_round: int | None = None,
     ) -> None:
@@ -78,11 +93,11 @@ class TrustedGradient(ReportingStrategy):
         self.clients_per_round = clients_per_round
         self.asked: dict[int, str] = {}
         self._judge = Judge(rule, min_clients)
-        self._anchor = Anchor(model, anchor, loss) if anchor else None
+        self._anchor = Anchor(model, anchor, task or ArrayTask(loss)) if anchor else None
         self._known: set[str] = set()
         self._away: list[str] = []
         self._notices: dict[str, tuple[Setback, str]] = {}
-        self._work = Work()
+        self._work = Assignment()
         self._published: ArrayRecord | None = None
         self._unanswered: ArrayRecord | None = None
         self._earlier_rounds = self._latest_round = 0
@@ -106,7 +121,7 @@ class TrustedGradient(ReportingStrategy):
             self._begin(arrays)
         if server_round == 1 or arrays is not self._published:
             self.flat.model.load_state_dict(arrays.to_torch_state_dict())
-        work = Work.model_validate(
+        work = Assignment.model_validate(
             {key: config[key] for key in ("seed", "cycle", "run") if key in config}
             | self.recipe.model_dump()
             | {"round": self._earlier_rounds + server_round, "request": self._work.request}
@@ -133,7 +148,8 @@ class TrustedGradient(ReportingStrategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         work, names = self._work, self.asked
-        replies, self._unanswered, self._latest_round = list(replies), None, work.round
+        replies, self._latest_round = list(replies), work.round
+        sent, self._unanswered = self._unanswered, None
         valid, rejected = validate(
             replies, asked=names, group=self._group, recipe=work, flat=self.flat
         )
@@ -159,7 +175,8 @@ class TrustedGradient(ReportingStrategy):
         if report.unchanged:
             log.warning("The round changed nothing: %s", report.unchanged)
             return None, metrics
-        self._published = record_of(weights_of(self.flat.model))
+        changed = {name: as_array(t) for name, t in changing_state(self.flat.model).items()}
+        self._published = ArrayRecord({**(sent or {}), **record_of(changed)})
         return self._published, metrics
 
     def configure_evaluate(
@@ -184,14 +201,18 @@ class TrustedGradient(ReportingStrategy):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "model": self.flat.model.state_dict(),
+            "model": changing_state(self.flat.model),
+            "wide_copies": list(wide_copies(self.optimizer).values()),
             "optimizer": self.optimizer.state_dict(),
             "schedule": self.schedule.state_dict() if self.schedule else None,
             "anchor": self._anchor.momentum if self._anchor else None,
         } | self._judge.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.flat.model.load_state_dict(state["model"])
+        self.flat.model.load_state_dict(state["model"], strict=False)
+        copies = wide_copies(self.optimizer).values()
+        for wide, stored in zip(copies, state.get("wide_copies", ()), strict=False):
+            wide.detach().copy_(stored)
         self.optimizer.load_state_dict(state["optimizer"])
         if self.schedule:
             self.schedule.load_state_dict(state["schedule"])

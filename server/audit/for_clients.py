@@ -5,13 +5,12 @@ from torch import nn
 
 from fedsieve.common.data import Samples
 from fedsieve.common.protocol.messages import CLIENT_SCORES, ClientScore
-from fedsieve.common.protocol.weights import FlatModel
+from fedsieve.common.protocol.weights import CHANGING, FlatModel
 from fedsieve.common.scores import unseen
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import AuditSettings
 from fedsieve.common.storage.files import Arrays, prefixed
 from fedsieve.common.task.evaluation import errors_of
-from fedsieve.common.task.losses import find_loss
 from fedsieve.server.audit.auditor import Findings
 from fedsieve.server.audit.calibration import Bins, calibrate
 from fedsieve.server.audit.rates import TAIL
@@ -25,7 +24,7 @@ def client_score(settings: AuditSettings) -> ClientScore:
     return "difference" if settings.score == "difference" else "ratio"
 
 
-def scoring_kit(
+def arrays_for_scoring(
     trained: nn.Module,
     shadow: Shadow,
     anchor: Samples,
@@ -40,12 +39,12 @@ def scoring_kit(
     sets = [shadow.samples_of(units) + anchor for units in seen]
     # With nothing safe to train on, an untrained model leaves the clients their plain errors.
     models = [references.model(samples, f"shared-{i}") for i, samples in enumerate(sets)]
-    arrays = {"seen": seen} | prefixed("trained", FlatModel(trained).export())
+    arrays = {"seen": seen} | prefixed("trained", FlatModel(trained).export(CHANGING))
     for index, model in enumerate(models):
-        arrays |= prefixed(f"reference-{index}", FlatModel(model).export())
+        arrays |= prefixed(f"reference-{index}", FlatModel(model).export(CHANGING))
 
-    loss = find_loss(references.method.loss)
-    errors = np.stack([errors_of(model, shadow.samples, loss) for model in (trained, *models)])
+    task = references.task()
+    errors = np.stack([errors_of(task, model, shadow.samples) for model in (trained, *models)])
     units = shadow.samples.units
     score = CLIENT_SCORES[client_score(settings)]
     scores = units.mean(score(errors[:1], errors[1:], unseen(seen[:, units.index])))[shadow.sealed]
