@@ -66,7 +66,7 @@ def main(data: Path, out: Path, names: list[str]) -> None:
         print(
             f"{name}: {summary.metrics} in {time.monotonic() - start:.0f} s. {summary.verdict} "
             f"after {len(summary.audits)} audits; the first's AUC {first.auc.value:.2f}. Attacker "
-            f"suspect in {attacker.suspect} of {summary.rounds}. Trainable {trainable / 1e6:.3f} of "
+            f"suspect in {attacker.suspect} of {summary.rounds}. Trains {trainable / 1e6:.3f} of "
             f"{sum(4 * part.numel() for part in weights) / 1e6:.1f} MB; traffic "
             f"{sum(sizes) / 1e6:.1f} MB, of which the rounds need "
             f"{8 * summary.rounds * trainable / 1e6:.1f}; disk {max(disk) / 1e6:.1f} MB",

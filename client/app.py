@@ -129,7 +129,7 @@ class _Site:
             stored, kept = read_stored(path, Offer)
             offer, frozen = (
                 offer.model_copy(update={"data_schema": stored.data_schema}),
-                frozen or kept,
+                kept | frozen,
             )
         if participant is None or participant.offer != offer:
             participant = self._load(offer, frozen, context)
@@ -206,8 +206,8 @@ def _keep_errors_private(
         return handle(message, context)
     except _NotReady as error:
         return Message(Error(NOT_READY, str(error)), reply_to=message)
-    except LacksFrozen:
-        return Message(Error(LACKS_FROZEN, "it lacks the frozen weights"), reply_to=message)
+    except LacksFrozen as error:
+        return Message(Error(LACKS_FROZEN, str(error)), reply_to=message)
     except InputError as error:
         log.error("Cannot take part: %s", error)
         public = (

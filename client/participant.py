@@ -35,7 +35,7 @@ class Mismatch(InputError):
 
 
 class LacksFrozen(Exception):
-    """The frozen weights that this client builds are not the run's, so it must be sent them."""
+    """Some frozen weights that this client builds are not the run's. Its text says which."""
 
 
 class Participant:
@@ -84,8 +84,9 @@ class Participant:
         flat = FlatModel(model)
         _compare_tensors(offer.tensors, flat.describe())
         flat.load(frozen)
-        if offer.frozen and flat.frozen_digest() != offer.frozen:
-            raise LacksFrozen
+        if offer.frozen and (own_hashes := flat.frozen_hashes()) != offer.frozen:
+            flags = (own_hashes.get(key) != wanted for key, wanted in offer.frozen.items())
+            raise LacksFrozen("".join(str(int(flag)) for flag in flags))
         self._prepare = prepare
         self.learner = Learner(model, self._training_set(), name=name, task=task)
 

@@ -1,6 +1,7 @@
 """The same apps on Flower's own runtimes."""
 
 import os
+import re
 import socket
 
 import pytest
@@ -48,16 +49,24 @@ class SuperLink:
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
+    def add_node(self, name, config):
+        self.processes.start(
+            name,
+            *("--insecure", "--superlink", f"127.0.0.1:{self.port}", "--port", free_port()),
+            *("--node-config", config),
+            program="flower-supernode",
+            FLWR_HOME=self.folder / name,
+        )
+
+    def run_app(self, example, *flags):
+        command = "run", ROOT / "examples" / example, "--stream", *flags
+        self.processes.start("run", *command, program="flwr", **self.home).wait(1800)
+        return self.processes.output("run")
+
     def run(self, *flags):
         out, config = self.folder / "out", self.folder / "parties" / "server" / "settings.toml"
-        self.processes.start(
-            "run",
-            *("run", ROOT / "examples" / "flower", "--stream", *flags),
-            *("--run-config", f"config='{config}' out='{out}'"),
-            program="flwr",
-            **self.home,
-        ).wait(1800)
-        assert (out / "summary.json").exists(), self.processes.output("run")
+        output = self.run_app("flower", *flags, "--run-config", f"config='{config}' out='{out}'")
+        assert (out / "summary.json").exists(), output
         return out
 
 
@@ -84,13 +93,7 @@ def test_on_a_stock_superlink(tmp_path, processes):
     provision(tmp_path, clients=2, rounds=2, faulty=0, steps=300, optimizer="SGD", rate=0.3)
     link = SuperLink(tmp_path, processes)
     for name in ("client-1", "client-2"):
-        processes.start(
-            name,
-            *("--insecure", "--superlink", f"127.0.0.1:{link.port}", "--port", free_port()),
-            *("--node-config", f"config='{tmp_path / 'parties' / name / 'settings.toml'}'"),
-            program="flower-supernode",
-            FLWR_HOME=tmp_path / name,
-        )
+        link.add_node(name, f"config='{tmp_path / 'parties' / name / 'settings.toml'}'")
     assert_audited_and_retrained(link.run(), 2, 2)
 
 
@@ -104,3 +107,14 @@ def test_on_the_simulation_engine(tmp_path, processes):
     link = SuperLink(tmp_path, processes, "--simulation")
     out = link.run("--federation-config", f"num-supernodes={clients} client-resources-num-cpus=1")
     assert_audited_and_retrained(out, clients, 40)
+
+
+@pytest.mark.skipif("FEDSIEVE_QUICKSTART" not in os.environ, reason="set FEDSIEVE_QUICKSTART")
+def test_the_quickstart_is_protected_on_a_superlink(tmp_path, processes):
+    link = SuperLink(tmp_path, processes)
+    for index in range(4):
+        hostile = str(index == 0).lower()
+        link.add_node(f"node-{index}", f"partition-id={index} num-partitions=4 hostile={hostile}")
+    output = link.run_app("quickstart", "--run-config", "rounds=2")
+    assert output.count("Left out the update of") == 2, output
+    assert float(re.findall(r"'accuracy': '?([\d.e+-]+)", output)[-1]) > 0.7

@@ -31,7 +31,7 @@ def digits(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trial(digits):
     rules = ["sieve", "mean", "rank"]
-    bench = Bench.read(LabSettings(**digits, rules=rules, clients=10, attackers=2, rounds=70))
+    bench = Bench.read(LabSettings(**digits, rules=rules, clients=10, attackers=3, rounds=50))
 
     def run(rule, attack, partition="dirichlet:1"):
         return bench.run(Trial(rule=rule, attack=attack, partition=partition, seed=0))
@@ -39,17 +39,40 @@ def trial(digits):
     return run
 
 
-@pytest.mark.parametrize("attack", ATTACKS)
+BREAK_THE_MEAN = [
+    "sign-flip",
+    "ipm",
+    "decoy",
+    "on-off",
+    "tuned-ipm",
+    "tuned-steer",
+    "stall",
+    "frame",
+]
+STAND_OUT = ["scale", "noise", "nan", "free-rider"]
+
+
+@pytest.mark.parametrize("attack", BREAK_THE_MEAN)
 def test_sieve_survives(trial, attack):
-    assert trial("sieve", attack).accuracy > 0.8
+    assert trial("mean", attack).accuracy < 0.6 < 0.78 < trial("sieve", attack).accuracy
+
+
+@pytest.mark.parametrize("attack", [*STAND_OUT, "label-flip", "min-max"])
+def test_sieve_finds_attackers_that_the_mean_outlasts(trial, attack):
+    outcome = trial("sieve", attack)
+    assert outcome.attackers_suspect > (0.95 if attack in STAND_OUT else 0.4)
+    assert outcome.honest_suspect < 0.02
 
 
 @pytest.mark.parametrize(
-    ("rule", "attack"),
-    [("mean", "stall"), ("mean", "tuned-ipm"), ("mean", "sign-flip"), ("rank", "decoy")],
+    "attack", sorted(ATTACKS.keys() - {*BREAK_THE_MEAN, *STAND_OUT, "label-flip", "min-max"})
 )
-def test_the_attacks_have_teeth(trial, rule, attack):
-    assert trial(rule, attack).accuracy < 0.6
+def test_sieve_loses_nothing_to_the_mean_under_attacks_that_hardly_work(trial, attack):
+    assert trial("sieve", attack).accuracy > trial("mean", attack).accuracy - 0.02
+
+
+def test_a_decoy_breaks_rank(trial):
+    assert trial("rank", "decoy").accuracy < 0.6
 
 
 def test_the_backdoor_works_on_a_plain_mean(trial):

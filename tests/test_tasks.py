@@ -254,7 +254,9 @@ def frozen_base(schema, seed=None):
 
 
 def pretrained_base(schema):
-    return frozen_base(schema, seed=1)
+    """Like a Hugging Face classifier, it also has a small frozen part that is drawn at random."""
+    drawn = nn.Linear(4, 4).requires_grad_(False)
+    return frozen_base(schema, seed=1).append(drawn)
 
 
 @pytest.mark.parametrize(("model", "copies"), [("frozen_base", 1), ("pretrained_base", 0)])

@@ -27,8 +27,8 @@ from fedsieve.server import MemoryGrid, Sieved
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 ROUNDS, STEPS, BATCH, RATE, ANCHOR = 30, 10, 32, 0.1, 200
-SEARCHING = ["tuned-alie", "tuned-ipm", "tuned-steer", "stall"]
-TRIED = ["sign-flip", "label-flip", "mimic", "alie", "ipm", "min-max", *SEARCHING]
+TRIED = ["sign-flip", "label-flip", "mimic", "alie", "ipm", "min-max", "stall"]
+TRIED += ["tuned-alie", "tuned-ipm", "tuned-steer"]
 HONEST = "honest clients alone"
 
 
@@ -156,8 +156,8 @@ def main():
     ):
         names = [n for n in strategies(clients, clients // 5, None) if n in (options.only or [n])]
         pairs = itertools.product([n for n in names if n != HONEST], ["none", *TRIED])
-        # Bulyan is too slow to search against. Fewer attacks can only flatter it.
-        pairs = [(n, a) for n, a in pairs if n != "Bulyan" or a not in SEARCHING]
+        # Bulyan is very slow. Fewer attacks can only flatter it.
+        pairs = [(n, a) for n, a in pairs if n != "Bulyan" or a in ("none", "ipm")]
         for name, attack in [(HONEST, "none"), *pairs]:
             if (key := (name, attack, clients, partition, seed)) not in results:
                 results[key] = trial(data, *key)

@@ -54,8 +54,8 @@ class Versioned(BaseModel):
 class Offer(Versioned):
     """What a client must agree with to join. It describes the task, and holds no code.
 
-    A client that lacks the frozen weights says so. It is then offered the run again, with those as
-    its arrays, and no later message repeats them.
+    A client that cannot build some frozen weights itself answers with the error `LACKS_FROZEN`, and
+    a 0 or 1 for each. It is then offered the run again, with those that it lacks as its arrays.
     """
 
     run: RunId
@@ -63,8 +63,8 @@ class Offer(Versioned):
     loss: str = "auto"
     tensors: dict[str, str]
     data_schema: Schema
-    frozen: str = ""
-    """The hash of the frozen weights, if there are any."""
+    frozen: dict[str, str] = {}
+    """The hash of each frozen weight."""
 
 
 class Revision(BaseModel):

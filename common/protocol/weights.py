@@ -77,19 +77,24 @@ class FlatModel:
 
     @torch.no_grad()
     def load(self, arrays: Arrays) -> None:
-        for group, array in arrays.items():
-            tensors = self._tensors(group)
-            for tensor, part in zip(tensors, unflatten(as_tensor(array), tensors), strict=True):
+        """Each array is a whole group, or one frozen weight under `frozen/NAME`."""
+        for key, array in arrays.items():
+            group, _, name = key.partition("/")
+            tensors = [self.model.get_parameter(name)] if name else self._tensors(group)
+            for tensor, part in zip(
+                tensors, unflatten(as_tensor(array).reshape(-1), tensors), strict=True
+            ):
                 tensor.copy_(part)
 
-    def frozen_digest(self) -> str:
-        """Empty if no weight is frozen."""
-        if "frozen" not in self.layout:
-            return ""
-        digest = hashlib.sha256()
-        for tensor in self._tensors("frozen"):
-            digest.update(as_array(tensor).tobytes())
-        return digest.hexdigest()
+    def frozen(self) -> dict[str, Tensor]:
+        return {name: self.model.get_parameter(name) for name in self._names.get("frozen", ())}
+
+    def frozen_hashes(self) -> dict[str, str]:
+        """By name."""
+        return {
+            name: hashlib.sha256(as_array(tensor).tobytes()).hexdigest()[:32]
+            for name, tensor in self.frozen().items()
+        }
 
     def describe(self) -> dict[str, str]:
         """Each tensor's role and shape, for comparing two parties' models."""

@@ -13,7 +13,7 @@ server, client = ServerApp(), ClientApp()
 
 @server.main()
 def main(grid, context):
-    strategy = Sieved(FedAvg(), max_faulty=1)  # it was FedAvg()
+    strategy = Sieved(FedAvg(min_available_nodes=4), max_faulty=1)  # it was only the FedAvg
     strategy.start(
         grid=grid,
         initial_arrays=ArrayRecord(network().state_dict()),

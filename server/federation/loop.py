@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 
 from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.protocol.messages import CHECKPOINT, Checkpoint, Offer, Revision, pack
-from fedsieve.common.protocol.weights import CHANGING, FlatModel
+from fedsieve.common.protocol.weights import CHANGING, FlatModel, as_array
 from fedsieve.common.scores import Mask
 from fedsieve.common.settings import ServerSettings
 from fedsieve.common.storage.files import Arrays, encode_stored, read_stored, write_atomically
@@ -68,7 +68,7 @@ class Federation:
         self._cycle = self._new_cycle()
         if self._progress.training:
             self._cycle.load_state_dict(join_state(self._progress.training, arrays))
-        frozen = FlatModel(self._cycle.model).frozen_digest()
+        frozen = FlatModel(self._cycle.model).frozen_hashes()
         if self._progress.frozen not in (None, frozen):
             raise InputError(f"cannot resume {store.folder}: the frozen weights have changed")
         self._progress.frozen = frozen
@@ -124,11 +124,18 @@ class Federation:
             loss=settings.loss,
             tensors=FlatModel(self._cycle.model).describe(),
             data_schema=self._holdings.schema,
-            frozen=progress.frozen or "",
+            frozen=progress.frozen or {},
         )
+
+        def offered(lacks: str) -> RecordDict:
+            frozen = zip(FlatModel(self._cycle.model).frozen().items(), lacks, strict=False)
+            return pack(
+                offer, {f"frozen/{n}": as_array(t) for (n, t), flag in frozen if flag == "1"}
+            )
+
         roster = Roster(
             grid,
-            lambda frozen: pack(offer, FlatModel(self._cycle.model).export(["frozen"] * frozen)),
+            offered,
             lambda number, name: self._content(self._changes[number], name),
             progress,
             faulty=settings.faulty,

@@ -51,14 +51,14 @@ class Roster(NamedGrid):
     """Enrols each client in the background: it joins, then applies each revision that it lacks.
 
     A client that leaves must enrol again, and one that owes a reply is sent nothing more.
-    `offer(with_frozen)` gives what it must agree to.
+    `offer(lacks)` gives what it must agree to, with the frozen weights that it says it lacks.
     `revision_for(number, name)` gives a revision's content. Clients' counts go to `progress`.
     """
 
     def __init__(
         self,
         grid: Grid,
-        offer: Callable[[bool], RecordDict],
+        offer: Callable[[str], RecordDict],
         revision_for: Callable[[int, str], RecordDict],
         progress: Progress,
         *,
@@ -81,7 +81,7 @@ class Roster(NamedGrid):
         self._requests: dict[str, _Request] = {}
         self._not_before: dict[int, float] = {}
         self._refused: set[int] = set()
-        self._lack_frozen: set[int] = set()
+        self._lacks: dict[int, str] = {}
         self._known: set[str] = set()
 
     def names(self) -> dict[int, str]:
@@ -210,7 +210,7 @@ class Roster(NamedGrid):
                 continue
             if applied is None and now >= self._not_before.get(node, 0):
                 self._not_before[node] = now + _REJOIN_PAUSE
-                self._ask(node, JOIN, self._offer(node in self._lack_frozen))
+                self._ask(node, JOIN, self._offer(self._lacks.get(node, "")))
             elif applied is not None and applied < self._revisions:
                 self._ask(node, REVISE, self._revision_for(applied, name))
 
@@ -220,8 +220,8 @@ class Roster(NamedGrid):
 
     def _note_counts(self, request: _Request, reply: Message) -> None:
         node, name = request.node, request.name
-        if reply.has_error() and reply.error.code == LACKS_FROZEN and node not in self._lack_frozen:
-            self._lack_frozen.add(node)
+        if reply.has_error() and reply.error.code == LACKS_FROZEN and node not in self._lacks:
+            self._lacks[node] = reply.error.reason or ""
             self._not_before[node] = 0
             return
         try:
@@ -252,5 +252,5 @@ class Roster(NamedGrid):
         fewest[name] = min(trained, fewest.get(name, trained))
         self._known.add(name)
         self._refused.discard(node)
-        self._lack_frozen.discard(node)
+        self._lacks.pop(node, None)
         self._applied[node], self._progress.counts[name] = len(told.withdrawn), told

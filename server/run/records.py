@@ -107,8 +107,8 @@ class Progress(BaseModel):
     cycle: int = 0
     round: int = 0
     """How many of this cycle's rounds are done."""
-    frozen: str | None = None
-    """The hash of the frozen weights, which no checkpoint holds."""
+    frozen: dict[str, str] | None = None
+    """The hashes of the frozen weights, which no checkpoint holds."""
     holders: list[str] = []
     tallies: dict[str, Tally] = {}
     cycle_tallies: dict[str, Tally] = {}

@@ -85,8 +85,6 @@ class Judge:
 
     def has_quorum(self, valid: int, report: RoundReport) -> bool:
         """Rejected replies count, or one broken client in three could stop a run."""
-        for name, reason in report.rejected.items():
-            log.warning("Rejected the reply of %s: %s", name, reason)
         if valid + len(report.rejected) < self.quorum or valid <= self.max_faulty:
             report.unchanged = f"too few valid replies ({valid}) for f = {self.max_faulty}"
         return not report.unchanged

@@ -22,13 +22,16 @@ from fedsieve.server.strategy.base import ReportingStrategy, buffer_median
 from fedsieve.server.strategy.judge import Judge, RoundReport
 from fedsieve.server.strategy.stock_replies import StockReply, capped_counts, check_stock_replies
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("flwr.fedsieve")  # beside the inner Strategy's lines, in Flower's log
 
 TrainByClass = Callable[[ArrayRecord, ConfigRecord], Iterable[ArrayRecord]]
 """From a round's weights and config to the weights of a client with only one class, for each."""
 
 _BUFFER_NAMES = ("running_mean", "running_var", "num_batches_tracked")
 _LEAST_UPDATE = 1e-5
+
+FOR_WEIGHTS = SieveConstants(weights_in_doubt=(1, 1, 1.4), benefit_of_doubt=(0, 0, 0))
+"""Local training takes few, long steps. Stalling them must count at once, and go on counting."""
 
 
 class Sieved(ReportingStrategy):
@@ -59,10 +62,10 @@ class Sieved(ReportingStrategy):
         *,
         anchor: TrainByClass | None = None,
         buffers: Collection[str] = (),
-        constants: SieveConstants | None = None,
+        constants: SieveConstants = FOR_WEIGHTS,
     ) -> None:
         self.strategy = strategy
-        rule = Sieve(max_faulty, constants=constants or SieveConstants())
+        rule = Sieve(max_faulty, constants=constants)
         self._judge = Judge(rule, min_clients=3 if max_faulty is None else 1)
         self._train_by_class = anchor
         self._buffers = set(buffers)
@@ -109,7 +112,7 @@ class Sieved(ReportingStrategy):
             trusted = self._trusted(valid, sent, report)
             arrays, metrics = self.strategy.aggregate_train(server_round, trusted)
             report.unchanged = None if arrays else "the inner Strategy gave no weights"
-        for name, reason in report.suspect.items():
+        for name, reason in (report.rejected | report.suspect).items():
             log.warning("Left out the update of %s: %s", name, reason)
         if report.unchanged:
             log.warning("The round changed nothing: %s", report.unchanged)

@@ -63,9 +63,12 @@ def check_stock_replies(
 
 
 def capped_counts(replies: Mapping[int, StockReply], faulty: int) -> dict[int, float]:
-    """No claim counts for more than the largest that f liars cannot have made."""
+    """No claim counts for more than the next after the 2f largest.
+
+    After only f, each liar could still weigh as much as the largest honest client.
+    """
     claims = sorted(reply.count for reply in replies.values())
-    cap = claims[max(0, len(claims) - 1 - faulty)] if claims else 0
+    cap = claims[max(0, len(claims) - 1 - 2 * faulty)] if claims else 0
     return {node: min(reply.count, cap) for node, reply in replies.items()}
 
 

@@ -163,6 +163,8 @@ class TrustedGradient(ReportingStrategy):
             rejected={names[node]: reason for node, reason in rejected.items()},
             missing=[*silent, *self._away],
         )
+        for name, reason in report.rejected.items():
+            log.warning("Rejected the reply of %s: %s", name, reason)
         if self._judge.has_quorum(len(valid), report):
             # So that each gradient's bytes can go as soon as it is copied.
             for reply in replies if self.flat.layout["trainable"][1][0] >= _LARGE_MODEL else ():
