@@ -1,5 +1,8 @@
 """Each command as a function. Keywords are settings, as in a TOML file: see docs/python.md.
 
+The docstrings' examples take `data.npz`, `shadow.npz` and `test.npz` to be labelled data,
+`runs/first` a finished run on it, and `certs` a CA with the client `north`.
+
 Nothing here prints. A name is imported when it is first used, since most need torch.
 """
 

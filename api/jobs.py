@@ -75,6 +75,11 @@ def run(
         resume: Whether to go on with the run in `out`, if there is one.
         on_event: Is called with `Started`, each `RoundLine`, `CycleAudit` and `Logged`.
         settings: They override the file. Code and data may be given as Python objects.
+
+    >>> events = []
+    >>> summary = run("runs/second", data="data.npz", clients=3, rounds=5, on_event=events.append)
+    >>> [event.round for event in events if isinstance(event, RoundLine)]
+    [1, 2, 3, 4, 5]
     """
     with _as_a_guest(on_event), named(settings) as given:
         checked = load_settings(RunSettings, _path(config), given)
@@ -82,7 +87,16 @@ def run(
 
 
 def demo(out: Location, *, seed: int = 0, on_event: Listener = ignore) -> Summary:
-    """`run` on handwritten digits with one attacker. Its first audit fails on purpose."""
+    """`run` on handwritten digits with one attacker. Its first audit fails on purpose.
+
+    Args:
+        out: The folder for the results.
+        seed: Picks the split, the wrong labels and the members.
+        on_event: As in `run`.
+
+    >>> demo("runs/demo").verdict  # doctest: +SKIP
+    'passed'
+    """
     with _as_a_guest(on_event), demo_settings({"seed": seed}) as settings:
         return run_locally(settings, Path(out), resume=False, on_event=on_event)
 
@@ -96,7 +110,23 @@ def server(
     on_event: Listener = ignore,
     **settings: Any,
 ) -> Summary:
-    """Serve one run to clients elsewhere. `certs` is its bundle, and the rest is as in `run`."""
+    """Serve one run to clients elsewhere.
+
+    Args:
+        out: The folder for the results. It is never overwritten.
+        certs: The server's bundle.
+        config: A TOML file of settings.
+        resume: Whether to go on with the run in `out`, if there is one.
+        on_event: As in `run`.
+        settings: They override the file, and must give `shadow` and `test`.
+
+    >>> from threading import Thread
+    >>> own = {"certs": "certs/clients/north", "data": "data.npz", "state": "state"}
+    >>> Thread(target=client, args=["127.0.0.1:9447"], kwargs=own).start()
+    >>> held = {"shadow": "shadow.npz", "test": "test.npz", "network": {"listen": "127.0.0.1:9447"}}
+    >>> server("runs/served", certs="certs/server", clients=1, rounds=5, **held).rounds
+    5
+    """
     with _as_a_guest(on_event), named(settings) as given:
         checked = load_settings(ServerSettings, _path(config), given)
         return run_server(checked, Path(out), Path(certs), resume=resume, on_event=on_event)
@@ -118,6 +148,11 @@ def client(
         config: A TOML file of settings.
         give_up_after: For how many seconds to retry a server that is out of reach.
         settings: They override the file.
+
+    >>> own = {"certs": "certs/clients/north", "data": "data.npz", "state": "state"}
+    >>> client("127.0.0.1:9447", give_up_after=0, **own)  # with no server there
+    Traceback (most recent call last):
+    fedsieve.common.errors.RunError: gave up on 127.0.0.1:9447 after 0 s: ...
     """
     with named(settings) as given:
         checked = load_settings(ClientProcessSettings, _path(config), given)
@@ -140,6 +175,9 @@ def audit(
         cache: A folder that keeps reference models for later audits.
         config: A TOML file of settings.
         settings: They override the file, and must give `shadow`.
+
+    >>> audit("runs/first", "audits/first", shadow="shadow.npz", test="test.npz").verdict
+    'inconclusive'
     """
     with _as_a_guest(), named(settings) as given:
         return audit_model(Path(saved), Path(out), _path(cache), _path(config), given)
@@ -148,7 +186,19 @@ def audit(
 def lab(
     out: Location, *, config: Location | None = None, jobs: int | None = None, **settings: Any
 ) -> list["TrialResult"]:
-    """Compare rules under attack, in `jobs` processes. A sweep that is in `out` is resumed."""
+    """Compare rules under attack.
+
+    Args:
+        out: The folder for the results. A sweep that is in it is resumed.
+        config: A TOML file that says what to sweep.
+        jobs: How many processes to use. By default, one for each core.
+        settings: They override the file.
+
+    >>> sweep = {"attacks": ["ipm"], "clients": 5, "attackers": 1, "rounds": 3}
+    >>> sweep["rules"] = [{"name": "sieve", "anchor_size": 20}]
+    >>> lab("runs/sweep", data="data.npz", test="test.npz", jobs=1, **sweep)[-1].attack
+    'ipm'
+    """
     from fedsieve.api.sweeping import run_lab
 
     with _as_a_guest(), named(settings) as given:
@@ -158,7 +208,18 @@ def lab(
 def provision(
     out: Location, *, hosts: Sequence[str] = (), config: Location | None = None, **settings: Any
 ) -> None:
-    """Write a folder for each party of a trial deployment, whose server is reached at `hosts`."""
+    """Write certificates, data and settings for a trial deployment.
+
+    Args:
+        out: Gets a folder for the server, and one for each client.
+        hosts: The names or addresses at which clients reach the server.
+        config: A TOML file of settings, as for `run`.
+        settings: They override the file. With no `data`, the demo's is used.
+
+    >>> provision("parties", data="data.npz", clients=3)
+    >>> Path("parties/client-3/settings.toml").exists()
+    True
+    """
     with _as_a_guest(), named(settings) as given:
         provision_parties(Path(out), hosts, _path(config), {"data": None} | given)
 

@@ -36,6 +36,9 @@ class Predictor:
         reader: Likewise, the function that reads data.
         day_first: Whether 01/02/2026 is in February. By default, as in the run.
         device: `cpu`, `cuda`, `cuda:N` or `auto`.
+
+    >>> Predictor("runs/first")("test.npz").shape
+    (100, 4)
     """
 
     def __init__(

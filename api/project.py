@@ -18,6 +18,12 @@ _CLIENTS = 3
 
 
 def new_project(folder: str | Path) -> None:
+    """Write a small working project into `folder`, which must be new or empty.
+
+    >>> new_project("my-task")
+    >>> Path("my-task/task.py").exists()
+    True
+    """
     folder = Path(folder)
     check_unused(folder, resume=False)
     # The name goes into TOML and YAML, and Flower and compose both restrict it.

@@ -60,6 +60,8 @@ def client_app(
         settings: The client's settings, or what gives them. By default, its node config does.
         mods: Flower mods to wrap its train handler in.
         prepare: Changes its training set before it is used.
+
+    >>> client = client_app(ClientSettings(data="data.npz", state="state"))
     """
     app = ClientApp(mods=[_keep_errors_private])
     site = _answer_queries(app, settings, prepare, mods=[])
@@ -80,6 +82,12 @@ def add_audit(
     Returns:
         What its train handler must call for its Dataset. That has the samples that the server
         planted, and none that were withdrawn.
+
+    >>> app = ClientApp()
+    >>> training_set = add_audit(app, ClientSettings(data="data.npz", state="state"))
+    >>> @app.train()
+    ... def train(message, context):
+    ...     dataset = training_set(message, context)
     """
     site = _answer_queries(app, settings, None, mods=[_keep_errors_private])
 

@@ -45,10 +45,24 @@ def connect(
     node_config: UserConfig | None = None,
     give_up_after: float = 86_400,
 ) -> None:
-    """Answer the server at `address` until it ends the run.
+    """Answer a server until it ends the run.
 
-    Raises `InputError` if this client is refused, and `RunError` once the server has been out of
-    reach for `give_up_after` seconds.
+    Raises `InputError` if this client is refused, and `RunError` if it gives up.
+
+    Args:
+        app: Any Flower ClientApp.
+        address: The server's HOST:PORT.
+        certificates: This client's bundle, which gives it its name.
+        node_config: What the app finds in its context, beside `name`.
+        give_up_after: For how many seconds to retry a server that is out of reach.
+
+    >>> import threading
+    >>> from fedsieve.server import GrpcGrid
+    >>> with GrpcGrid("127.0.0.1:0", "certs/server") as grid:
+    ...     given = ClientApp(), f"127.0.0.1:{grid.port}", "certs/clients/north"
+    ...     threading.Thread(target=connect, args=given).start()
+    ...     while not grid.names():
+    ...         time.sleep(0.01)
     """
     host, _, port = address.rpartition(":")
     if not host or not port.isdigit() or "/" in host:

@@ -22,7 +22,19 @@ _REMINDER_SECONDS = 60
 
 
 def reply_with_gradient(learner: Learner, message: Message, context: Context) -> Message:
-    """A train handler for `TrustedGradient`. It keeps the momentum in `context`."""
+    """A train handler for `TrustedGradient`. It keeps the momentum in `context`.
+
+    Args:
+        learner: Holds this client's model and samples.
+        message: The train message.
+        context: The client's Flower context.
+
+    >>> from flwr.clientapp import ClientApp
+    >>> app = ClientApp()
+    >>> @app.train()
+    ... def train(message, context):
+    ...     return reply_with_gradient(my_learner, message, context)
+    """
     work = note_of(message, Assignment)
     _log_notice(message, context)
     if not has_answered(context, work):

@@ -141,6 +141,9 @@ def posterior(loss: ArrayLike, reference_losses: ArrayLike, prior: float = 0.5) 
 
     `loss` is the trained model's error, (m,), or one row per draw of its parameters, (j, m).
     `reference_losses` has one row per reference model, (k, m).
+
+    >>> posterior([0.1, 2.0], [[2.0, 2.0]], prior=0.5).round(2).tolist()
+    [0.87, 0.5]
     """
     losses = np.atleast_2d(np.asarray(loss, dtype=np.float64))
     references = np.asarray(reference_losses, dtype=np.float64)

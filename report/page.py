@@ -15,7 +15,11 @@ from fedsieve.server.run.store import read_rounds, summary_so_far
 
 
 def write_report(folder: str | Path) -> Summary:
-    """For a run that has ended, or as far as it has come."""
+    """Write report.html in a run's `folder`, and give its summary as far as it has come.
+
+    >>> write_report("runs/first").rounds
+    5
+    """
     folder = Path(folder)
     summary = summary_so_far(folder)
     names = [row[0] for row in wording.client_table(summary)[1]]

@@ -18,6 +18,8 @@ def server_app() -> ServerApp:
 
     There, `out` is the run's folder, `resume` goes on with it, `config` names a TOML file, and
     the other keys override that file. An empty value counts as not given.
+
+    >>> server = server_app()  # name it as the `serverapp` of your pyproject.toml
     """
     app = ServerApp()
 

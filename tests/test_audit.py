@@ -11,6 +11,7 @@ from fedsieve.common.scores import SCORES, Errors, likelihood_ratio
 from fedsieve.common.settings import AuditSettings
 from fedsieve.server.audit import Shadow, leakage, rates
 from fedsieve.server.audit.calibration import out_of_fold_posteriors
+from fedsieve.server.audit.evidence import Evidence
 from fedsieve.server.audit.figures import calibration_error
 from fedsieve.server.audit.prior import estimate_prior
 from fedsieve.server.audit.sampling import sample_shadow, sample_shareable
@@ -48,9 +49,9 @@ def test_likelihood_ratio_uses_only_the_chosen_references():
 
 def bounds_of(members, others, *, holders=None, faulty=0, prior=0.5, **options):
     return bound_leakage(
-        members,
-        np.zeros(len(members), dtype=int) if holders is None else holders,
-        others,
+        Evidence(
+            members, others, np.zeros(len(members), dtype=int) if holders is None else holders
+        ),
         faulty=faulty,
         prior=prior,
         settings=AuditSettings(**options),

@@ -63,7 +63,11 @@ def _mapped(archive: zipfile.ZipFile, name: str) -> rows.Rows | None:
 
 
 def write_npz(path: Path, data: Dataset) -> None:
-    """Save a dataset so that `read_npz` gives it back, a chunk at a time."""
+    """Save `data` to `path`, a chunk at a time, so that `read_dataset` gives it back.
+
+    >>> from fedsieve.common.data import read_dataset
+    >>> write_npz(Path("half.npz"), read_dataset("data.npz")[:50])
+    """
     arrays: dict[str, Any] = {"x": data.x, "y": data.require_labels(), "lines": data.rows}
     arrays |= {MEMBER: data.member, "media": data.media and [data.media], "files": data.files}
     arrays |= pack_records(data.records)

@@ -45,6 +45,14 @@ class Cells:
 
 @dataclass(frozen=True)
 class Dataset:
+    """What `read_dataset` gives. Index it as you would an array, and join two with `+`.
+
+    >>> from fedsieve.common.data import read_dataset
+    >>> data = read_dataset("data.npz")
+    >>> len(data[:10] + data[-5:])
+    15
+    """
+
     source: str
     x: Array
     """Numbers of any shape for each sample. For a table, each cell's place in its `values`."""

@@ -53,6 +53,10 @@ def read_dataset(
         reader: A `module:function` that reads the path instead.
         task: A `module:Class` whose `dataset` does.
         only: Which samples of their torch Dataset to take. By default, all.
+
+    >>> _ = Path("pets.csv").write_text("kilos,kind\\n4,cat\\n30,dog")
+    >>> read_dataset("pets.csv", label="kind").labels.tolist()
+    ['cat', 'dog']
     """
     path = Path(path)
     suffix, given = path.suffix.lower(), lent(str(path))
@@ -94,5 +98,10 @@ def read_dataset(
 def read_labelled(
     path: Path, settings: PartySettings, *, dates: bool = True, only: Sequence[int] | None = None
 ) -> Dataset:
+    """`read_dataset`, with a party's `settings` for its other arguments.
+
+    >>> len(read_labelled(Path("data.npz"), PartySettings()))
+    100
+    """
     options = settings.model_dump(include={"label", "ignore", "day_first", "reader"})
     return read_dataset(path, dates=dates, task=settings.own_task, only=only, **options)

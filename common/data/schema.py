@@ -30,7 +30,14 @@ Kind = Literal["table", "text", "ids", "image", "audio"]
 
 
 class Schema(BaseModel, frozen=True):
-    """A model is built from its `shape` and `outputs`, and `features` encodes data for it."""
+    """A model is built from its `shape` and `outputs`, and `features` encodes data for it.
+
+    >>> from fedsieve.common.data import read_dataset
+    >>> data = read_dataset("data.npz")
+    >>> schema = Schema.fit(data, data.labels)
+    >>> schema.shape, schema.outputs, schema.features(data).shape
+    ((40,), 4, (100, 40))
+    """
 
     classes: list[str]
     """Empty if the label is a number to predict."""

@@ -36,6 +36,16 @@ _PEM = serialization.Encoding.PEM
 
 
 class Authority:
+    """Issues and revokes the certificates of a federation's parties.
+
+    Args:
+        folder: Where `create` made it.
+
+    >>> authority = Authority.create("new-certs", hosts=["fl.example.org"])
+    >>> authority.issue_client("north").as_posix()
+    'new-certs/clients/north'
+    """
+
     def __init__(self, folder: str | Path) -> None:
         folder = Path(folder)
         bundle = Bundle.read(folder / "ca")

@@ -15,6 +15,7 @@ from fedsieve.common.settings import AuditSettings
 from fedsieve.common.storage.spreadsheet import write_csv
 from fedsieve.server.audit import figures
 from fedsieve.server.audit.calibration import Bins, out_of_fold_posteriors, posteriors
+from fedsieve.server.audit.evidence import Evidence
 from fedsieve.server.audit.leakage import Gauge, all_statistics
 from fedsieve.server.audit.prior import Estimate, estimate_prior, unmixed, unmixed_figures
 from fedsieve.server.audit.references import References
@@ -85,9 +86,7 @@ class Auditor:
         members, others = shadow.sealed & member & usable, shadow.sealed & ~member
         prior, scores, judged = float(member.mean()), scored.shadow, members | others
         bounds = bound_leakage(
-            scores[members],
-            shadow.holder[members],
-            scores[others],
+            Evidence(scores[members], scores[others], shadow.holder[members]),
             faulty=faulty if (shadow.holder != NOBODY).any() else 0,
             prior=prior,
             settings=settings,
@@ -139,10 +138,9 @@ class Auditor:
         settings, sealed, rng = self._settings, self._shadow.sealed, self._rng
         known = self._scorer.held_out()
         estimate = estimate or estimate_prior(scored.offline, scored.outsiders, *known)
-        mixture, holders = scored.offline[sealed], self._shadow.holder[sealed]
-        apart = bound_leakage(
-            mixture, holders, scored.outsiders, faulty=0, prior=0.5, settings=settings, rng=rng
-        )
+        mixture = scored.offline[sealed]
+        evidence = Evidence.of_one_holder(mixture, scored.outsiders)
+        apart = bound_leakage(evidence, faulty=0, prior=0.5, settings=settings, rng=rng)
         if estimate is None or apart is None:
             reason = "the prior cannot be identified: the model leaks little, or samples are few"
             report = undecided(reason, settings)

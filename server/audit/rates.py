@@ -3,11 +3,11 @@
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel
 from scipy.special import ndtri
 
 from fedsieve.common.scores import Floats, share_below
+from fedsieve.server.audit.evidence import Evidence
 
 TAIL = 0.01
 """The false-positive rate at which the verdict judges the true-positive rate."""
@@ -66,17 +66,15 @@ def true_positives(
 
 
 def tail_without_holders(
-    members: Floats,
-    holders: NDArray[np.int64],
-    others: Floats,
+    evidence: Evidence,
     *,
     faulty: int,
     confidence: float,
     rng: np.random.Generator,
 ) -> Interval:
     """Bounds on the true-positive rate at `TAIL` that no `faulty` holders can move their way."""
-    members, others = ranked(members, others, rng)
-    _, holder = np.unique(holders, return_inverse=True)
+    members, others = ranked(evidence.members, evidence.others, rng)
+    _, holder = np.unique(evidence.holders, return_inverse=True)
     caught = members > cut_at(others, TAIL)
     order = np.argsort(np.bincount(holder, caught) / np.bincount(holder), kind="stable")
     worst, best = (

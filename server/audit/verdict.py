@@ -4,13 +4,11 @@ import math
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel
 from scipy.special import ndtri
 
-from fedsieve.common.scores import Floats
 from fedsieve.common.settings import AuditSettings, Statistic
-from fedsieve.server.audit.calibration import Bins
+from fedsieve.server.audit.evidence import Evidence
 from fedsieve.server.audit.figures import Figures
 from fedsieve.server.audit.leakage import Gauge, advantage, chance_advantage, without_holders
 from fedsieve.server.audit.rates import TAIL, Interval, tail_without_holders
@@ -70,9 +68,7 @@ def per_audit_confidence(settings: AuditSettings) -> float:
 
 
 def bound_leakage(
-    members: Floats,
-    holders: NDArray[np.int64],
-    others: Floats,
+    evidence: Evidence,
     *,
     faulty: int,
     prior: float,
@@ -80,12 +76,9 @@ def bound_leakage(
     rng: np.random.Generator,
 ) -> Bounds | None:
     """Bounds that no `faulty` holders can move in their favour. None if the samples are too few."""
-    groups = [members[holders == holder] for holder in np.unique(holders)]
-    fewest = sum(sorted(map(len, groups))[: max(0, len(groups) - faulty)])
-    if min(fewest, len(others)) < MIN_PER_SIDE:
+    if evidence.fewest(faulty) < MIN_PER_SIDE:
         return None
-    bins = Bins.of(np.concatenate([members, others]))
-    by_holder, outside = np.stack([bins.counts(group) for group in groups]), bins.counts(others)
+    by_holder, outside = evidence.counts()
     gauge, confidence = Gauge(prior, settings.statistic, rng), per_audit_confidence(settings)
     inside = by_holder.sum(axis=0)
     leakage = gauge.measure(inside, outside)
@@ -96,9 +89,7 @@ def bound_leakage(
         lower=min(leakage, gauge.lower(best, outside, confidence)),
         upper=max(leakage, gauge.upper(worst, outside, confidence)),
         chance=gauge.chance(inside, outside, settings.confidence),
-        tail=tail_without_holders(
-            members, holders, others, faulty=faulty, confidence=confidence, rng=rng
-        ),
+        tail=tail_without_holders(evidence, faulty=faulty, confidence=confidence, rng=rng),
         exposed=max(0, advantage(best, outside) - chance_advantage(best, outside)),
     )
 

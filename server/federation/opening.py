@@ -37,6 +37,15 @@ def open_run(
         app: A Flower app of your own, to train with in place of `TrustedGradient`.
         holdings: The server's data, where it is not read from the files that `settings` name.
         needs_everyone: Whether a client that cannot take part ends the run.
+
+    >>> from fedsieve.client import client_app
+    >>> from fedsieve.common.settings import ClientSettings
+    >>> from fedsieve.server import MemoryGrid
+    >>> north = client_app(ClientSettings(data="data.npz", state="north"))
+    >>> settings = ServerSettings(shadow="shadow.npz", test="test.npz", clients=1, rounds=5)
+    >>> with open_run("runs/opened", settings) as run:
+    ...     run.conduct(MemoryGrid({"north": north})).rounds
+    5
     """
     out = Path(out)
     setup = holdings.setup if holdings else setup_of(out) or Setup()

@@ -29,6 +29,10 @@ class OwnApp:
         train: What a client does in a round, to a model and a Dataset. References are trained so.
         train_config: As for a Strategy's `start`.
         evaluate_config: Likewise.
+
+    >>> from flwr.serverapp.strategy import FedProx
+    >>> def train(model, dataset): ...
+    >>> app = OwnApp(lambda: FedProx(proximal_mu=0.1), train, ConfigRecord({"lr": 0.1}))
     """
 
     strategy: Callable[[], Strategy]

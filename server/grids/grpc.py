@@ -39,10 +39,19 @@ _SERVER_OPTIONS = (
 
 
 class GrpcGrid(MailboxGrid):
-    """Listens on `address` (port 0 picks a free one) with the server bundle `certificates`.
+    """A Flower Grid whose clients connect over gRPC, with mutual TLS.
 
     Use it in a `with` block. If the block ends normally, clients are told that the run is over.
     After an exception they keep reconnecting, for the run may be resumed.
+
+    Args:
+        address: HOST:PORT. Port 0 picks a free one, which `port` then gives.
+        certificates: The server's bundle.
+        max_reply_bytes: A larger reply is refused before it is read.
+
+    >>> with GrpcGrid("127.0.0.1:0", "certs/server") as grid:
+    ...     grid.names()
+    {}
     """
 
     def __init__(

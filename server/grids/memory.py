@@ -15,6 +15,12 @@ class MemoryGrid(MailboxGrid):
     """Runs each named ClientApp in turn, in the caller's thread. Its node config holds `name`.
 
     A message's TTL runs as if its client had worked at the same time as the others.
+
+    Args:
+        apps: Each client's app, by name.
+
+    >>> list(MemoryGrid({"north": ClientApp()}).names().values())
+    ['north']
     """
 
     def __init__(self, apps: Mapping[str, ClientApp]) -> None:

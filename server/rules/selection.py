@@ -25,6 +25,11 @@ class History:
     """What a rule carries between rounds. The Strategy keeps it, so that the rule stays pure.
 
     A rule that has an attribute `history_columns` is passed one as `history`, and returns the next.
+
+    >>> from fedsieve.server import Sieve
+    >>> history = History(np.zeros((3, Sieve.history_columns)))
+    >>> for _ in range(2):
+    ...     history = Sieve()(torch.ones(3, 5), history=history).history
     """
 
     clients: Floats
@@ -34,7 +39,13 @@ class History:
 
 @dataclass(frozen=True)
 class Selection:
-    """What a rule makes of one round's n gradients."""
+    """What a rule makes of one round's n gradients.
+
+    >>> from fedsieve.server import Rank
+    >>> selection = Rank(keep=2)(torch.tensor([[0.0], [1], [80]]))
+    >>> selection.mean, selection.reasons
+    (tensor([0.5000]), {2: 'left out by rank'})
+    """
 
     mean: Tensor
     """The second mean, (d,). Zero if no gradient is trusted."""

@@ -88,6 +88,8 @@ class ClientSummary(Tally):
 
 
 class CycleAudit(Measured, AuditReport):
+    """The audit of one cycle's model."""
+
     cycle: int
     shadow_withdrawn: int = 0
     shadow_admitted: int = 0
@@ -149,7 +151,12 @@ class ModelNote(BaseModel):
 
 
 class Summary(Measured):
-    """summary.json"""
+    """A run's result, as summary.json holds it. docs/files.md explains each key.
+
+    >>> summary = Summary.model_validate_json(open("runs/first/summary.json").read())
+    >>> summary.released, summary.model_file
+    (True, 'model.safetensors')
+    """
 
     format: int = FORMAT
     verdict: RunVerdict | Literal["running"]

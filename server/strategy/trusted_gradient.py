@@ -69,6 +69,21 @@ class TrustedGradient(ReportingStrategy):
         task: In place of `loss`, for samples that are not one array.
         min_clients: Training waits for this many, and for a quorum.
         clients_per_round: How many are drawn for each round. By default, all are asked.
+
+    >>> import torch
+    >>> from flwr.app import ArrayRecord
+    >>> from flwr.clientapp import ClientApp
+    >>> from fedsieve.client import reply_with_gradient
+    >>> from fedsieve.common.learner import Learner
+    >>> from fedsieve.server import MemoryGrid
+    >>> app, samples = ClientApp(), Samples.of(torch.eye(2), [0, 1])
+    >>> learner = Learner(nn.Linear(2, 2), samples, name="north")
+    >>> _ = app.train()(lambda message, context: reply_with_gradient(learner, message, context))
+    >>> model = nn.Linear(2, 2)
+    >>> strategy = TrustedGradient(model, torch.optim.SGD(model.parameters()), min_clients=1)
+    >>> result = strategy.start(MemoryGrid({"north": app}), ArrayRecord(model.state_dict()))
+    >>> strategy.report.trusted
+    ['north']
     """
 
     def __init__(
