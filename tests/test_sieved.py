@@ -58,7 +58,7 @@ def client(seed, edit=None, mods=(), steps=4):
 
     @app.evaluate()
     def evaluate(message, context):
-        metrics = {"num-examples": 10, "seed": seed} if seed or not edit else {"odd": 1}
+        metrics = {"num-examples": seed or 1, "seed": seed} if seed or not edit else {"odd": 1}
         return Message(RecordDict({"metrics": MetricRecord(metrics)}), reply_to=message)
 
     return app
@@ -119,7 +119,7 @@ def test_it_protects_flowers_strategies(name, monkeypatch):
     assert accuracy(result) > 0.9
     assert accuracy(started(make(), None, 12, mods)) > 0.9
     assert result.train_metrics_clientapp[12]["rate"] == pytest.approx(0.5)
-    assert result.evaluate_metrics_clientapp[12]["seed"] == pytest.approx(2.5)
+    assert result.evaluate_metrics_clientapp[12]["seed"] == pytest.approx((1 + 4 + 9 + 16) / 10)
 
 
 def test_the_attack_would_have_worked():

@@ -1,9 +1,7 @@
 """Protects a Flower Strategy whose clients return weights."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import cycle, islice
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,16 +9,20 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
-from torch import Tensor
 
 from fedsieve.common.errors import InputError
 from fedsieve.common.protocol.messages import view_of
 from fedsieve.common.storage.files import Arrays
 from fedsieve.server.rules import Sieve, SieveConstants
-from fedsieve.server.rules.clipping import norm_limit, shrinking
 from fedsieve.server.strategy.base import ReportingStrategy, buffer_median
 from fedsieve.server.strategy.judge import Judge, RoundReport
 from fedsieve.server.strategy.stock_replies import StockReply, capped_counts, check_stock_replies
+from fedsieve.server.strategy.updates import (
+    TrainedAnchor,
+    UpdateLayout,
+    for_dp_wrapper,
+    size_allowance,
+)
 
 log = logging.getLogger("flwr.fedsieve")  # beside the inner Strategy's lines, in Flower's log
 
@@ -28,7 +30,6 @@ TrainByClass = Callable[[ArrayRecord, ConfigRecord], Iterable[ArrayRecord]]
 """From a round's weights and config to the weights of a client with only one class, for each."""
 
 _BUFFER_NAMES = ("running_mean", "running_var", "num_batches_tracked")
-_LEAST_UPDATE = 1e-5
 
 FOR_WEIGHTS = SieveConstants(weights_in_doubt=(1, 1, 1.4), benefit_of_doubt=(0, 0, 0))
 """Local training takes few, long steps. Stalling them must count at once, and go on counting."""
@@ -130,23 +131,21 @@ class Sieved(ReportingStrategy):
     ) -> MetricRecord | None:
         """A malformed reply cannot stop the run. But a client's figures remain its own word."""
         valid, _ = check_stock_replies(replies, self._evaluating, None, self._count_key)
-        counts = capped_counts(valid, min(self.max_faulty, (len(valid) - 1) // 2))
-        capped = [reply.changed(self._count_key, counts[node]) for node, reply in valid.items()]
-        return self.strategy.aggregate_evaluate(server_round, capped)
+        return self.strategy.aggregate_evaluate(server_round, [r.message for r in valid.values()])
 
     def _trusted(
         self, valid: dict[int, StockReply], sent: Arrays, report: RoundReport
     ) -> list[Message]:
         replies, names = list(valid.values()), [self._asked[node] for node in valid]
-        layout = _Layout(
-            sent, [key for key, a in replies[0].arrays.items() if self._trains(key, a)]
-        )
+        trained = [key for key, array in replies[0].arrays.items() if self._trains(key, array)]
+        # A mask that holds −inf has no finite update.
+        layout = UpdateLayout(sent, [key for key in trained if np.isfinite(sent[key]).all()])
         updates = torch.stack([layout.update(reply.arrays) for reply in replies])
         faulty = min(self.max_faulty, (len(replies) - 1) // 2)
         counts = list(capped_counts(valid, faulty).values())
-        updates *= _allowance(updates, np.divide(counts, [r.count for r in replies]), faulty)
+        updates *= size_allowance(updates, np.divide(counts, [r.count for r in replies]), faulty)
 
-        anchor = self._train_by_class and _Anchor(
+        anchor = self._train_by_class and TrainedAnchor(
             self._train_by_class(self._sent, self._config), layout
         )
         selection = self._judge.select(names, updates, anchor, len(self._asked))
@@ -159,7 +158,7 @@ class Sieved(ReportingStrategy):
         scales = np.broadcast_to(selection.scales, len(replies))
         kept = [(row, scales[row] * selection.trust.get(row, 1) * updates[row]) for row in rows]
         if self._setting("noise_multiplier") is not None:
-            kept = _for_dp_wrapper(kept, len(self._asked))
+            kept = for_dp_wrapper(kept, len(self._asked))
         if self._setting("accountant"):  # it raises unless all counts are equal
             counts = [float(np.median(counts))] * len(counts)
         messages = []
@@ -170,7 +169,7 @@ class Sieved(ReportingStrategy):
 
     def _trains(self, key: str, array: np.ndarray[Any, Any]) -> bool:
         is_buffer = key in self._buffers or key.endswith(_BUFFER_NAMES)
-        return not is_buffer and array.dtype.kind == "f" and bool(np.isfinite(array).all())
+        return not is_buffer and array.dtype.kind == "f"
 
     def _setting(self, name: str) -> Any:
         """Of the inner Strategy, or of one that it wraps in turn."""
@@ -178,63 +177,3 @@ class Sieved(ReportingStrategy):
         while inner is not None and not hasattr(inner, name):
             inner = getattr(inner, "strategy", None)
         return getattr(inner, name, None)
-
-
-@dataclass(frozen=True)
-class _Layout:
-    """Between named weights and their update: one vector that points as a gradient does."""
-
-    sent: Arrays
-    keys: Sequence[str]
-
-    def update(self, weights: Arrays) -> Tensor:
-        dtype = np.result_type(np.float32, *(self.sent[key].dtype for key in self.keys))
-        with np.errstate(over="ignore"):  # the rule leaves out what is not finite
-            parts = [np.subtract(self.sent[key], weights[key], dtype=dtype) for key in self.keys]
-        return torch.from_numpy(np.concatenate(list(map(np.ravel, parts))))
-
-    def weights(self, update: Tensor, like: Arrays) -> Arrays:
-        parts = torch.split(update, [self.sent[key].size for key in self.keys])
-        return {
-            key: np.asarray(self.sent[key] - part.numpy().reshape(like[key].shape), like[key].dtype)
-            for key, part in zip(self.keys, parts, strict=True)
-        }
-
-
-@dataclass(frozen=True)
-class _Anchor:
-    trained: Iterable[ArrayRecord]
-    layout: _Layout
-
-    def whole(self) -> None:
-        """`Sieve` takes the anchor class by class."""
-
-    def by_class(self) -> Iterator[Tensor]:
-        for weights in self.trained:
-            yield self.layout.update({key: weights[key].numpy() for key in self.layout.keys})[None]
-
-
-def _allowance(updates: Tensor, capped: np.ndarray[Any, Any], faulty: int) -> Tensor:
-    """A client with far more data takes more steps, and must not be called an outlier for that.
-
-    So its update is shortened as its count was, down to the usual bound. A liar gains nothing: it
-    could have sent the shorter update itself.
-    """
-    norms = updates.double().norm(dim=1).nan_to_num(torch.inf).numpy()
-    with np.errstate(invalid="ignore"):
-        factors = np.maximum(capped, shrinking(norms, norm_limit(norms, faulty)))
-    return torch.from_numpy(factors).to(updates)[:, None]
-
-
-def _for_dp_wrapper(kept: list[tuple[int, Tensor]], asked: int) -> list[tuple[int, Tensor]]:
-    """Flower sizes its noise for a mean over all who were asked.
-
-    So whoever is left out stays in the mean, as a trusted reply that changes next to nothing.
-    """
-    absent = [
-        (row, torch.zeros_like(update)) for row, update in islice(cycle(kept), asked - len(kept))
-    ]
-    for _, update in kept + absent:
-        if update.abs().max() < _LEAST_UPDATE:  # Flower divides by its norm
-            update[0] = _LEAST_UPDATE
-    return kept + absent

@@ -1,6 +1,6 @@
 """Checks the replies of clients that were written for Flower's own Strategies."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from flwr.app import Message, MetricRecord, RecordDict
 
-from fedsieve.common.errors import printable
 from fedsieve.common.protocol.messages import record_of, view_of
 from fedsieve.common.storage.files import Arrays
-from fedsieve.server.grids.base import is_absence
+from fedsieve.server.strategy.validation import sort_replies
 
 _MAX_COUNT = 2**40
 
@@ -42,18 +41,7 @@ def check_stock_replies(
 
     `sent` are the weights that were sent to train, or None for an evaluation.
     """
-    by_node = defaultdict(list)
-    for reply in replies:
-        if reply.metadata.src_node_id in asked and not is_absence(reply):
-            by_node[reply.metadata.src_node_id].append(reply)
-    valid, rejected = {}, {}
-    for node, (reply, *more) in sorted(by_node.items()):
-        try:
-            if more:
-                raise ValueError("duplicate reply")
-            valid[node] = _checked(reply, sent, count_key)
-        except ValueError as error:
-            rejected[node] = printable(str(error))
+    valid, rejected = sort_replies(replies, asked, lambda reply: _checked(reply, sent, count_key))
     # Flower's Strategies raise unless all replies have one form. Only the clients know which.
     forms = {node: _form(reply) for node, reply in valid.items()}
     for usual, _ in Counter(forms.values()).most_common(1):
@@ -73,8 +61,6 @@ def capped_counts(replies: Mapping[int, StockReply], faulty: int) -> dict[int, f
 
 
 def _checked(reply: Message, sent: Arrays | None, count_key: str) -> StockReply:
-    if reply.has_error():
-        raise ValueError(f"client error: {reply.error.reason}")
     metrics = {k: v for record in reply.content.metric_records.values() for k, v in record.items()}
     for key, value in metrics.items():
         if not np.isfinite(np.array(value, dtype=np.float64)).all():

@@ -53,7 +53,7 @@ class TrustedGradient(ReportingStrategy):
 
     Clients answer with `fedsieve.client.reply_with_gradient`: examples/own_apps.py runs both sides.
     They get the config of `start` as the record `config`. Its keys `seed`, `cycle`, `run` and `ttl`
-    also steer the round. With `run`, the clients have joined that run and have the frozen weights.
+    also steer the round.
 
     A further call of `start`, with the weights that the last one gave, goes on where that ended.
     For a model of five million parameters or more, `aggregate_train` empties the replies' arrays.
@@ -147,9 +147,11 @@ class TrustedGradient(ReportingStrategy):
         self._unanswered = arrays
         if self._anchor:
             self._anchor.begin_round(self._work)
-        self._known.update(grid.enrolled() if isinstance(grid, NamedGrid) else ())
+        # Clients who have enrolled in a run have the frozen weights already.
+        enrolled = set(grid.enrolled() if isinstance(grid, NamedGrid) else ())
+        self._known |= enrolled
         self.asked, self._away = self._sample(self._judge.await_clients(grid))
-        groups = [group for group in self.flat.layout if group != "frozen" or "run" not in config]
+        groups = [group for group in self.flat.layout if group != "frozen" or not enrolled]
         content = pack(self._work, self.flat.pieces(groups, self._work.bits))
         content["config"] = ConfigRecord({**config, "server-round": server_round})
         ttl = config.get("ttl", DEFAULT_TTL)

@@ -1,7 +1,8 @@
 """Checks every reply before any of it is used."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from typing import TypeVar
 
 import numpy as np
 from flwr.app import Message, MetricRecord
@@ -13,6 +14,8 @@ from fedsieve.common.settings import Recipe
 from fedsieve.common.storage.files import Arrays
 from fedsieve.server.grids.base import is_absence
 
+T = TypeVar("T")
+
 
 def validate(
     replies: Iterable[Message],
@@ -23,17 +26,26 @@ def validate(
     flat: FlatModel,
 ) -> tuple[dict[int, Arrays], dict[int, str]]:
     """The valid replies' arrays, in order of node id, and why each other node was rejected."""
+    current = flat.export(BUFFERS)
+    return sort_replies(replies, asked, lambda reply: _checked(reply, group, recipe, flat, current))
+
+
+def sort_replies(
+    replies: Iterable[Message], asked: Collection[int], check: Callable[[Message], T]
+) -> tuple[dict[int, T], dict[int, str]]:
+    """`check` gives what is to be used of a reply, or raises ValueError with the reason."""
     by_node = defaultdict(list)
     for reply in replies:
         if reply.metadata.src_node_id in asked and not is_absence(reply):
             by_node[reply.metadata.src_node_id].append(reply)
-    current = flat.export(BUFFERS)
     valid, rejected = {}, {}
     for node, (reply, *more) in sorted(by_node.items()):
         try:
             if more:
                 raise ValueError("duplicate reply")
-            valid[node] = _checked(reply, group, recipe, flat, current)
+            if reply.has_error():
+                raise ValueError(f"client error: {reply.error.reason}")
+            valid[node] = check(reply)
         except ValueError as error:
             rejected[node] = printable(str(error))
     return valid, rejected
@@ -42,8 +54,6 @@ def validate(
 def _checked(
     reply: Message, group: str, recipe: Recipe, flat: FlatModel, current: Arrays
 ) -> Arrays:
-    if reply.has_error():
-        raise ValueError(f"client error: {reply.error.reason}")
     if reply.metadata.group_id != group:
         raise ValueError("stale reply: it answers another round")
     layout = flat.layout_of(["trainable", *current], recipe.bits)
