@@ -29,6 +29,7 @@ PEOPLE = [
     ("token", lambda p: hashlib.md5(bytes(p)).hexdigest()),
     ("seen by", lambda p: f"{FIRST[p % 10]} {LAST[p // 10]}"),
     ("Patient_ID", lambda p: f"P{p:05}"),
+    ("Mobile", lambda p: 7_700_900_000 + p),
     ("customerNo", lambda p: 50_000 + p),
 ]
 
@@ -72,6 +73,8 @@ def test_people_are_no_feature_however_often_they_come(tmp_path, caplog, heading
     [
         ("customer", lambda row: ("new", "returning")[row % 2]),
         ("product name", lambda row: f"sku-{row % 200}"),
+        ("income", lambda row: f"{row % 12 + 1}0000-{row % 12 + 1}9999"),
+        ("subject", lambda row: f"course {row % 30}"),
         ("shop_id", lambda row: row % 200),
         ("town", lambda row: f"{FIRST[row % 10]}{LAST[row % 90 // 10].lower()} Falls"),
     ],
@@ -80,6 +83,12 @@ def test_values_that_many_rows_share_keep_their_names(tmp_path, heading, spell):
     values = [spell(row) for row in range(5000)]
     (column,) = (c for c in fitted(tmp_path, **{heading: values})[0].columns if c.name != "age")
     assert set(column.categories) == {str(value).lower() for value in values}
+
+
+@pytest.mark.parametrize("heading", ["login", "email", "account"])
+def test_a_count_under_such_a_heading_stays_a_feature(tmp_path, heading):
+    schema, _ = fitted(tmp_path, **{heading: np.arange(500) % 90})
+    assert (heading, "number") in [(column.name, column.kind) for column in schema.columns]
 
 
 def test_rare_values_share_buckets_that_confirm_no_guess(tmp_path):

@@ -3,11 +3,12 @@
 import json
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import adaptiveclipping_mod, fixedclipping_mod
 from flwr.serverapp import strategy as stock
@@ -15,10 +16,10 @@ from support import ROOT, blobs, leaky, withdrawn_at
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fedsieve.client import add_audit
+from fedsieve.client import add_audit, connect
 from fedsieve.common.data import Samples
 from fedsieve.common.errors import RunError
-from fedsieve.server import MemoryGrid, OwnApp, Sieved, open_run
+from fedsieve.server import GrpcGrid, MemoryGrid, OwnApp, Sieved, open_run
 
 TEST = [torch.from_numpy(part) for part in blobs(300, seed=50)]
 
@@ -266,3 +267,19 @@ def test_the_audited_example_runs(tmp_path):
     summary = json.loads((tmp_path / "out" / "run" / "summary.json").read_text())
     assert summary["audits"][0]["sealed"] > 200
     assert summary["rounds"] == 10 * len(summary["audits"])
+
+
+def test_the_quickstart_is_protected_on_our_grid(authority, monkeypatch, caplog):
+    monkeypatch.syspath_prepend(ROOT / "examples" / "quickstart")
+    import apps
+
+    results, start = [], Sieved.start
+    monkeypatch.setattr(Sieved, "start", lambda *a, **k: results.append(start(*a, **k)))
+    with GrpcGrid("127.0.0.1:0", authority.folder / "server") as grid:
+        for index in range(4):
+            node = {"partition-id": index, "num-partitions": 4, "hostile": index == 0}
+            given = apps.client, f"127.0.0.1:{grid.port}", authority.issue_client(f"c{index}")
+            threading.Thread(target=connect, args=given, kwargs={"node_config": node}).start()
+        apps.server(grid, Context(1, 1, {}, RecordDict(), {"rounds": 3}))
+    assert caplog.text.count("Left out the update of c0") == 3
+    assert results[0].evaluate_metrics_clientapp[3]["accuracy"] > 0.8

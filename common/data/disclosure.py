@@ -66,15 +66,13 @@ def without_rare_names(column: Column, data: Dataset) -> Column:
     return column.model_copy(update={"categories": categories})
 
 
-def rests_on_few(x: NDArray[Any]) -> NDArray[np.bool_]:
-    """Which features' mean and scale would give away the values of a few rows. Missing is NaN."""
-    known = np.isfinite(x)
+def rests_on_few(feature: NDArray[Any]) -> bool:
+    """Whether its mean and scale would give away the values of a few rows. Missing is NaN."""
+    if len(known := feature[np.isfinite(feature)]) < FEWEST_SHARING:
+        return True
     # The median of a few is the value that nearly all share, if there is one.
-    first = np.argsort(~known, axis=0, kind="stable")[: 2 * FEWEST_SHARING - 1]
-    some = np.sort(np.take_along_axis(x, first, axis=0), axis=0)
-    usual = some[min(FEWEST_SHARING, len(some)) - 1]
-    others = (known & (x != usual)).sum(axis=0)
-    return np.asarray((others > 0) & (others < FEWEST_SHARING) | (known.sum(0) < FEWEST_SHARING))
+    usual = np.sort(known[: 2 * FEWEST_SHARING - 1])[FEWEST_SHARING - 1]
+    return bool(0 < np.count_nonzero(known != usual) < FEWEST_SHARING)
 
 
 def _is_person(column: Column, data: Dataset, settings: SchemaSettings) -> bool:

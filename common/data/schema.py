@@ -279,10 +279,10 @@ def _standardisation(
     # Standardising a rare flag would make it huge.
     is_flag = ((x == 0) | (x == 1)).all(axis=0)
     scale[is_flag | (scale <= 1e-12 * np.abs(mean))] = 1
-    if shared:  # such a feature keeps only its order of magnitude
-        few = np.flatnonzero(used)[rests_on_few(known.filled(np.nan)) & ~is_flag[used]]
-        largest = np.abs(np.nan_to_num(x[:, few].astype(np.float64))).max(axis=0)
-        mean[few], scale[few] = 0, 10 ** np.ceil(np.log10(np.where(largest > 0, largest, 1)))
+    for index in np.flatnonzero(used & ~is_flag) if shared else ():
+        if rests_on_few(x[:, index]):  # it keeps only its order of magnitude
+            largest = np.abs(np.nan_to_num(x[:, index].astype(np.float64))).max()
+            mean[index], scale[index] = 0, 10 ** np.ceil(np.log10(largest or 1))
     return mean.tolist(), scale.tolist()
 
 
