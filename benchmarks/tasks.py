@@ -12,6 +12,7 @@ import numpy as np
 
 from fedsieve import api
 from fedsieve.common.data import read_dataset, write_npz
+from fedsieve.report.wording import audit_line
 from fedsieve.server import GrpcGrid
 
 EXAMPLES = Path("examples/tasks")
@@ -22,14 +23,17 @@ def settings_of(name: str, data: Path, out: Path) -> dict:
     if name in ("multi_label:Shelves", "segmentation:Outlines"):
         write_npz(out / "pictures.npz", read_dataset(PICTURES)[:24_000])
         return {"data": out / "pictures.npz", "config": EXAMPLES / "pictures.toml"}
+    given = {"config": EXAMPLES / f"{name.partition(':')[0]}.toml", "audit": {"cycles": 1}}
     if name == "lora:Spam":
-        lines = (data / "sms.tsv").read_text("utf-8").split("\n")[:800]
+        parts = {"data": (data / "sms.tsv").read_text("utf-8").split("\n")[:800]}
     else:  # made-up secrets, which a model can only learn by heart
-        codes = np.random.default_rng(0).integers(100, 500, (340, 3))
+        codes = np.random.default_rng(0).integers(100, 500, (170, 3))
         lines = [f"PIN {' '.join(map(str, code))}" for code in codes]
-    (out / "texts.txt").write_text("\n".join(lines), "utf-8")
-    config = EXAMPLES / f"{name.partition(':')[0]}.toml"
-    return {"data": out / "texts.txt", "config": config, "audit": {"cycles": 1}}
+        parts = {"data": lines[:24], "shadow": lines[24:150], "test": lines[150:]}
+    for part, lines in parts.items():
+        given[part] = out / f"{part}.txt"
+        given[part].write_text("\n".join(lines), "utf-8")
+    return given
 
 
 def counted(method, sizes: list[int], of_result: bool):
@@ -54,6 +58,8 @@ def main(data: Path, out: Path, names: list[str]) -> None:
         sizes.clear()
 
         def look(event, folder=folder, disk=disk):
+            if isinstance(event, api.CycleAudit):
+                print(audit_line(event), event.auc, event.metrics, flush=True)
             files = [*folder.glob("state/*.safetensors"), *folder.glob("clients/*/*/[!.]*")]
             disk.append(sum(path.stat().st_size for path in files if path.exists()))
 
