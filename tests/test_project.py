@@ -71,7 +71,7 @@ assert [type(e) for e in events if not isinstance(e, api.Logged)] == [
 assert any("f = 0" in e.text for e in events if isinstance(e, api.Logged))
 assert summary.audits[0] in events
 assert logging.getLogger("fedsieve").handlers == handlers
-assert not [name for name in sys.modules if name.startswith(("fedsieve.lab", "fedsieve.cli"))]
+assert not {"fedsieve.lab", "fedsieve.cli"} & set(sys.modules)
 """
 
 
