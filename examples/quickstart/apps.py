@@ -8,7 +8,8 @@ from learning import accuracy, network, partition, train
 
 from fedsieve.server import Sieved
 
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 
 
 @server.main()
