@@ -13,8 +13,9 @@ ROUNDS, STEP = 10_500, 1000
 
 
 def resident_mib(pid: int) -> float:
+    """Leaves out the libraries' files, which the kernel drops when it likes, hiding any growth."""
     status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("VmRSS:")[2].split()[0]) / 1024
+    return int(status.partition("RssAnon:")[2].split()[0]) / 1024
 
 
 def main() -> None:
