@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 # mypy and protoc need to see the folders under the name that they install as.
 SOURCES := $(VENV)/sources
 PACKAGES := common server client lab report api cli
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test lint proto
+.PHONY: install demo test test-slow lint proto
 
 install: $(VENV)/installed
 
@@ -20,7 +21,10 @@ demo: install
 	$(BIN)/fedsieve demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
 
 lint: install
 	$(BIN)/ruff check .

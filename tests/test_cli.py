@@ -48,6 +48,7 @@ def assert_nothing_left(folder):
     assert not list((folder / "tmp").glob("fedsieve-*"))
 
 
+@pytest.mark.slow
 def test_demo_beside_a_users_own_modules(tmp_path):
     for name in ("server", "client", "common"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")

@@ -11,6 +11,7 @@ import threading
 import time
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 from support import (
     assert_each_round_once,
@@ -67,6 +68,7 @@ class Cable:
             relay(near, far)
 
 
+@pytest.mark.slow
 def test_a_run_loses_nothing_to_faults(tmp_path, processes):
     save_blobs(tmp_path / "data.npz", 1500, noise=0.6)
     (tmp_path / "run.toml").write_text(SETTINGS)

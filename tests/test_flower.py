@@ -88,6 +88,7 @@ def assert_audited_and_retrained(out, clients, rounds):
     assert_each_round_once(out, rounds)
 
 
+@pytest.mark.slow
 def test_on_a_stock_superlink(tmp_path, processes):
     # Few rounds with many local steps, as a message takes seconds here.
     provision(tmp_path, clients=2, rounds=2, faulty=0, steps=300, optimizer="SGD", rate=0.3)
