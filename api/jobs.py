@@ -124,8 +124,8 @@ def server(
     >>> own = {"certs": "certs/clients/north", "data": "data.npz", "state": "state"}
     >>> Thread(target=client, args=["127.0.0.1:9447"], kwargs=own).start()
     >>> held = {"shadow": "shadow.npz", "test": "test.npz", "network": {"listen": "127.0.0.1:9447"}}
-    >>> server("runs/served", certs="certs/server", clients=1, rounds=5, **held).rounds
-    5
+    >>> server("runs/served", certs="certs/server", clients=1, rounds=5, **held).clients.keys()
+    dict_keys(['north'])
     """
     with _as_a_guest(on_event), named(settings) as given:
         checked = load_settings(ServerSettings, _path(config), given)

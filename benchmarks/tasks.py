@@ -16,6 +16,8 @@ from fedsieve.report.wording import audit_line
 from fedsieve.server import GrpcGrid
 
 EXAMPLES = Path("examples/tasks")
+# Two checkpoints with Adam's moments, eight shared references, and four clients' three momenta.
+KEPT_COPIES = 2 * 3 + 8 + 4 * 3
 PICTURES = "/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz"
 
 
@@ -75,7 +77,8 @@ def main(data: Path, out: Path, names: list[str]) -> None:
             f"suspect in {attacker.suspect} of {summary.rounds}. Trains {trainable / 1e6:.3f} of "
             f"{sum(4 * part.numel() for part in weights) / 1e6:.1f} MB; traffic "
             f"{sum(sizes) / 1e6:.1f} MB, of which the rounds need "
-            f"{8 * summary.rounds * trainable / 1e6:.1f}; disk {max(disk) / 1e6:.1f} MB",
+            f"{8 * summary.rounds * trainable / 1e6:.1f}; disk {max(disk) / 1e6:.1f} MB, where the "
+            f"copies that a run keeps need {KEPT_COPIES * trainable / 1e6:.1f}",
             flush=True,
         )
 

@@ -187,9 +187,10 @@ def test_ids_are_told_apart_as_written(tmp_path, first, second, same):
 
 
 def test_a_server_draws_a_secret_keeps_it_and_never_hands_it_out(tmp_path):
-    run = leaky(tmp_path, seed=987_654_321, rounds=20, audit={"cycles": 1})
-    shadow, test = (save_blobs(tmp_path / f"{seed}.npz", 1000, seed=seed) for seed in (1, 2))
-    settings = ServerSettings(shadow=shadow, test=test, seed=987_654_321, clients=4, rounds=20)
+    seed = 7_402_958_116_305_847  # so long and irregular that no measured figure spells it
+    run = leaky(tmp_path, seed=seed, rounds=20, audit={"cycles": 1})
+    shadow, test = (save_blobs(tmp_path / f"{n}.npz", 1000, seed=n) for n in (1, 2))
+    settings = ServerSettings(shadow=shadow, test=test, seed=seed, clients=4, rounds=20)
     members, secrets = [], []
 
     def serve(out, grid=None, crash=False):
@@ -211,7 +212,7 @@ def test_a_server_draws_a_secret_keeps_it_and_never_hands_it_out(tmp_path):
     content = handed_out(run)
     assert members[0] == members[2]
     assert len(members[0] & members[1]) < 0.6 * len(members[0])
-    assert b"987654321" not in content
+    assert str(seed).encode() not in content
     left = b"".join(path.read_bytes() for path in run.out.rglob("*") if path.is_file())
     assert str(secrets[0]).encode() not in content + left
     assert serve(run.out).rounds == 20  # a finished run needs no secret to say how it ended

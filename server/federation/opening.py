@@ -44,8 +44,8 @@ def open_run(
     >>> north = client_app(ClientSettings(data="data.npz", state="north"))
     >>> settings = ServerSettings(shadow="shadow.npz", test="test.npz", clients=1, rounds=5)
     >>> with open_run("runs/opened", settings) as run:
-    ...     run.conduct(MemoryGrid({"north": north})).rounds
-    5
+    ...     run.conduct(MemoryGrid({"north": north})).clients["north"].samples
+    100
     """
     out = Path(out)
     setup = holdings.setup if holdings else setup_of(out) or Setup()
