@@ -15,16 +15,8 @@ from fedsieve.common.settings import RunSettings, load_settings
 log = logging.getLogger(__name__)
 
 _MISLABELLED = 0.1
-_TEST, _SHADOW = 250, 1000
-_SETTINGS = {
-    "model": "mlp",
-    "clients": 7,
-    "attack": "sign-flip",
-    "rounds": 800,
-    "budget": 0.3,
-    "optimizer": {"learning_rate": 0.5},
-    "audit": {"threshold": 0.12, "tail": 0.2, "sealed": 0.85, "withdraw": 0.1},
-}
+_TEST = 250
+_SETTINGS = {"model": "mlp", "clients": 7, "attack": "sign-flip", "rounds": 200}
 
 
 @contextmanager
@@ -40,28 +32,18 @@ def _write_digits(folder: Path, flags: dict[str, Any]) -> RunSettings:
     digits, rng = load_digits(), generator(flags.get("seed") or 0, "demo")
     order = rng.permutation(len(digits.target))
     x, y = digits.images[order], digits.target[order]
-    parts = {
-        "test": (0, _TEST),
-        "shadow": (_TEST, _TEST + _SHADOW),
-        "data": (_TEST + _SHADOW, len(y)),
-    }
-    for name, (start, end) in parts.items():
-        if name != "test":
-            wrong = rng.choice(
-                range(start, end), round(_MISLABELLED * (end - start)), replace=False
-            )
-            y[wrong] = (y[wrong] + rng.integers(1, 10, len(wrong))) % 10
-        np.savez(folder / f"{name}.npz", x=x[start:end], y=y[start:end])
+    parts = {"test": slice(_TEST), "data": slice(_TEST, None)}
+    wrong = _TEST + rng.permutation(len(y) - _TEST)[: round(_MISLABELLED * (len(y) - _TEST))]
+    y[wrong] = (y[wrong] + rng.integers(1, 10, len(wrong))) % 10
+    for name, rows in parts.items():
+        np.savez(folder / f"{name}.npz", x=x[rows], y=y[rows])
     given = {name: value for name, value in flags.items() if value is not None}
     paths = {name: folder / f"{name}.npz" for name in parts}
     settings = load_settings(RunSettings, None, _SETTINGS | paths | given)
     log.info(
         "%s",
         f"Demo: scikit-learn's handwritten digits. client-{settings.clients} attacks, by flipping "
-        f"and scaling its gradient. Clean digits barely leak, so {_MISLABELLED:.0%} of the client "
-        "and shadow samples are mislabelled on purpose: models memorise odd records. So small a "
-        "shadow set cannot prove the default limits, so the demo sets leakage "
-        f"{settings.audit.threshold:g}, and {settings.audit.tail:.0%} of members found at 1% false "
-        "positives.\n",
+        f"and scaling its gradient. Clean digits barely leak, so {_MISLABELLED:.0%} of the "
+        "training samples are mislabelled on purpose: models memorise odd records.\n",
     )
     return settings

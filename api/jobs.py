@@ -28,7 +28,7 @@ from fedsieve.common.settings import (
 from fedsieve.common.transport.authority import Authority
 from fedsieve.report.page import write_report as report
 from fedsieve.server.audit import AuditReport
-from fedsieve.server.federation.events import Event, Listener, Logged, Started, ignore
+from fedsieve.server.federation.events import Event, Listener, Logged, Stage, Started, ignore
 from fedsieve.server.run.records import CycleAudit, RoundLine, Summary
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ __all__ = [
     "Predictor",
     "RoundLine",
     "RunError",
+    "Stage",
     "Started",
     "Summary",
     "audit",
@@ -73,7 +74,7 @@ def run(
         out: The folder for the results. It is never overwritten.
         config: A TOML file of settings.
         resume: Whether to go on with the run in `out`, if there is one.
-        on_event: Is called with `Started`, each `RoundLine`, `CycleAudit` and `Logged`.
+        on_event: Is called with `Started`, each `Stage`, `RoundLine`, `CycleAudit` and `Logged`.
         settings: They override the file. Code and data may be given as Python objects.
 
     >>> events = []
@@ -118,7 +119,7 @@ def server(
         config: A TOML file of settings.
         resume: Whether to go on with the run in `out`, if there is one.
         on_event: As in `run`.
-        settings: They override the file, and must give `shadow` and `test`.
+        settings: They override the file.
 
     >>> from threading import Thread
     >>> own = {"certs": "certs/clients/north", "data": "data.npz", "state": "state"}

@@ -92,7 +92,9 @@ class Launcher:
 
 
 def main() -> None:
-    import fedsieve.api.joining  # noqa: F401  (once, before any fork)
+    import sklearn.metrics  # noqa: F401  (these once, before any fork)
+
+    import fedsieve.api.joining  # noqa: F401
 
     try:
         if line := sys.stdin.readline():

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,18 @@ import numpy as np
 from torch.utils.data import Dataset as TorchDataset
 
 from fedsieve.api.objects import named
+from fedsieve.api.recommending import top_items, with_blank_columns
 from fedsieve.common.data import Dataset, Samples, read_dataset
 from fedsieve.common.data.own import from_pairs, from_task
 from fedsieve.common.errors import InputError
 from fedsieve.common.scores import Floats
+from fedsieve.common.storage.model_file import RELEASED
 from fedsieve.common.storage.spreadsheet import write_csv
 from fedsieve.common.task import Task
 from fedsieve.common.task.building import task_for
 from fedsieve.common.task.evaluation import outputs_of
 from fedsieve.common.task.metrics import predictions
-from fedsieve.server.run.records import RELEASED
+from fedsieve.common.task.recommender import RecommenderTask
 from fedsieve.server.run.saved import SavedModel
 
 log = logging.getLogger(__name__)
@@ -30,7 +33,9 @@ class Predictor:
     """A run's model, with its schema.
 
     Args:
-        run: A run's folder, or its model file.
+        run: A run's folder, a client's folder for it, or its model file.
+        history: For a recommender, a table of its users' known ratings.
+        label: That table's label column. By default, the run's, or the one that is no feature.
         model: The function that builds the model, if it is your own. A file never chooses code.
         task: Likewise, the `Task`.
         reader: Likewise, the function that reads data.
@@ -45,6 +50,8 @@ class Predictor:
         self,
         run: str | Path,
         *,
+        history: str | Path | None = None,
+        label: str | None = None,
         model: Code = None,
         task: Code = None,
         reader: Code = None,
@@ -65,6 +72,18 @@ class Predictor:
             name = saved.model_name(names["task"] or names["model"])
             self.model = saved.build(name, self.schema, device).eval()
             self._task = task_for(self.schema, name)
+        self._history = Path(history) if history else None
+        self._known: Dataset | None = None
+        if history and not isinstance(self._task, RecommenderTask):
+            raise InputError("--history is for a recommender that holds no user's terms")
+        if isinstance(self._task, RecommenderTask):
+            known = self.schema.no_samples()
+            if history:
+                self._known = self._read_history(Path(history), label)
+                known = self.schema.encode(self._known)
+            else:
+                log.warning("With no --history, every user is predicted to be an ordinary one.")
+            self._task = replace(self._task, history=known)
 
     def __call__(self, data: Any) -> Floats:
         """For a path, array or Dataset: each class's probability, a number, or a Task's outputs."""
@@ -72,8 +91,7 @@ class Predictor:
 
     def write(self, data: str | Path, out: str | Path) -> int:
         """Write a CSV file with a row for each sample, and give their count."""
-        if Path(out).exists() and Path(out).samefile(data):
-            raise InputError(f"--out would overwrite the data in {data}")
+        self._check_output(data, out)
         samples, classes = self._read(data), self.schema.classes
         found = self._predict(samples)
         header = ["prediction", *(f"p_{name}" for name in classes)]
@@ -86,6 +104,29 @@ class Predictor:
             rows = ([file, *row] for file, row in zip(samples.files.tolist(), rows, strict=True))
         write_csv(Path(out), [header, *rows])
         return len(samples)
+
+    def write_top(self, data: str | Path, out: str | Path, count: int) -> int:
+        """Write the best `count` of the items in `data` for each user of the history."""
+        self._check_output(data, out)
+        if self._known is None:
+            raise InputError("--top needs a recommender, and --history")
+        header, rows = top_items(self.schema, self._read(data), self._known, self._predict, count)
+        write_csv(Path(out), [header, *rows])
+        return len(rows)
+
+    def _check_output(self, data: str | Path, out: str | Path) -> None:
+        for given in filter(None, (data, self._history)):
+            if Path(out).exists() and Path(out).samefile(given):
+                raise InputError(f"--out would overwrite the data in {given}")
+
+    def _read_history(self, path: Path, label: str | None) -> Dataset:
+        if not (label := label or self._saved.defaults().get("label")):
+            used = {self.schema.user, *(column.name for column in self.schema.columns)}
+            others = [name for name in self._read(path).columns if name not in used]
+            label = others[0] if len(others) == 1 else None
+        ignore = self._saved.defaults().get("ignore", ())
+        data = read_dataset(path, label=label, ignore=ignore, day_first=self._day_first)
+        return with_blank_columns(data, self.schema)
 
     def _read(self, data: Any) -> Dataset:
         is_path = isinstance(data, str | Path)
@@ -109,6 +150,11 @@ class Predictor:
 
     def _predict(self, data: Dataset) -> Floats:
         blank = np.zeros(len(data), dtype=np.int64)
-        samples = Samples(self.schema.features(data), blank, blank, records=data.records)
+        users = None
+        if isinstance(self._task, RecommenderTask):
+            data = with_blank_columns(data, self.schema)
+            users = self.schema.users(data) if self._known else blank
+        labels = blank if self.schema.classes else blank.astype(np.float32)
+        samples = Samples(self.schema.features(data), labels, blank, users, data.records)
         outputs = outputs_of(self._task, self.model, samples)
         return outputs.numpy() if self.schema.is_opaque else predictions(outputs, self.schema)

@@ -30,17 +30,20 @@ def provision_parties(
     if any(path.is_file() for path in out.rglob("*")):
         raise InputError(f"{out} is not empty, and is never overwritten: give another --out")
     if config or flags["data"]:
-        parties = share_out(load_settings(RunSettings, config, flags))
+        parties = share_out(load_settings(RunSettings, config, flags), as_files=True)
     else:
         with demo_settings(flags) as settings:
-            parties = share_out(settings)
+            parties = share_out(settings, as_files=True)
     write_bundles(out, parties.clients, hosts)
     for name, data in parties.clients.items():
         write_npz(out / name / "data.npz", data)
         own = {"data": "data.npz", "state": "state"} | parties.choices_of(name)
+        for key in ("holdout_key", "earlier_states"):  # a deployed client keeps its own
+            own.pop(key, None)
         write_atomically(out / name / SETTINGS, tomli_w.dumps(own).encode())
-    write_npz(out / "server" / "shadow.npz", parties.shadow)
-    write_npz(out / "server" / "test.npz", parties.test)
+    held = {role: data for role in ("shadow", "test") if (data := getattr(parties, role))}
+    for role, data in held.items():
+        write_npz(out / "server" / f"{role}.npz", data)
     shared = parties.settings.model_dump(
         mode="json",
         include=ServerSettings.model_fields.keys() - {"reader"},
@@ -48,7 +51,7 @@ def provision_parties(
         exclude_none=True,
     )
     classes = parties.holdings.schema.classes
-    shared |= {"shadow": "shadow.npz", "test": "test.npz"}
+    shared |= {role: f"{role}.npz" for role in held}
     if not parties.holdings.schema.is_opaque:
         shared |= {"classes": classes} if classes else {"task": "regression"}
     write_atomically(out / "server" / SETTINGS, tomli_w.dumps(shared).encode())

@@ -13,7 +13,7 @@ from fedsieve.common.transport.open_files import allow_open_files
 from fedsieve.report.page import write_report
 from fedsieve.server import GrpcGrid, open_run
 from fedsieve.server.federation.events import Listener
-from fedsieve.server.federation.loop import Federation
+from fedsieve.server.federation.opening import Run
 from fedsieve.server.run.records import Summary
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def run_server(
         return summary
 
 
-def grid_for(run: Federation, clients: int, address: str, certificates: Path) -> GrpcGrid:
+def grid_for(run: Run, clients: int, address: str, certificates: Path) -> GrpcGrid:
     if (room := allow_open_files(MAX_CLIENTS)) < clients:
         raise InputError(
             f"this machine's limit on open files leaves room for {room} clients, not {clients}: "

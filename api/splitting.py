@@ -12,16 +12,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsieve.common.data import Dataset, Schema, read_labelled
+from fedsieve.common.data.disclosure import FEWEST_SHARING
 from fedsieve.common.data.media import decoded, usual_shape
 from fedsieve.common.data.partitions import deal
+from fedsieve.common.data.profiles import merged_schema, profile_of
 from fedsieve.common.data.samples import Samples, Units
 from fedsieve.common.errors import InputError
+from fedsieve.common.protocol.notes import Plan
 from fedsieve.common.scores import Mask
 from fedsieve.common.seeds import derive_seed, generator
 from fedsieve.common.settings import RunSettings
 from fedsieve.common.task.presets import with_presets
+from fedsieve.server.audit import Shadow
+from fedsieve.server.federation.planning import holdouts_suffice
 from fedsieve.server.run.holdings import Holdings, fingerprint
 from fedsieve.server.run.migrations import upgrade_settings
+from fedsieve.server.run.origin import adopt_schema
 from fedsieve.server.run.setup import Setup
 from fedsieve.server.run.store import setup_of
 
@@ -30,13 +36,17 @@ log = logging.getLogger(__name__)
 _TEST_SHARE, _MAX_TEST = 0.15, 10_000
 _SHADOW_SHARE, _MAX_SHADOW = 0.35, 6_000
 _DELIBERATE_OVERLAP = 0.1
+_SHADOW_SETTINGS = {
+    *("membership", "plant", "sealed", "references", "sampling", "reference_rows", "draws"),
+    *("score", "error", "targets", "admit", "folds"),
+}
 
 
 @dataclass(frozen=True)
 class Parties:
     settings: RunSettings
-    shadow: Dataset
-    test: Dataset
+    shadow: Dataset | None
+    test: Dataset | None
     clients: dict[str, Dataset]
     holdings: Holdings
 
@@ -48,20 +58,27 @@ class Parties:
     def choices_of(self, client: str) -> dict[str, Any]:
         """The settings that a client chooses for itself."""
         attack = {"attack": self.settings.attack} if client in self.attackers else {}
-        own = {"task": self.settings.task} if self.settings.own_task else {}
-        return (
-            self.settings.model_dump(include={"model", "loss", "device", "budget"}) | own | attack
-        )
+        own: dict[str, Any] = {"task": self.settings.task} if self.settings.own_task else {}
+        # The same at every client, so that a row is held out wherever it is dealt.
+        own["holdout_key"] = f"{derive_seed(self.holdings.setup.secret, 'holdout'):x}"
+        if init := self.settings.init:
+            own["earlier_states"] = sorted(
+                (init if init.is_dir() else init.parent).glob("clients/*")
+            )
+        shared = self.settings.model_dump(include={"model", "loss", "device", "budget"})
+        return shared | own | attack
 
 
-def share_out(settings: RunSettings, out: Path | None = None) -> Parties:
+def share_out(settings: RunSettings, out: Path | None = None, *, as_files: bool = False) -> Parties:
     """Set aside whichever of shadow and test data was not given. A unit stays together.
 
-    If `out` holds a run, the parties are those that it began with.
+    Clients that bring a file each keep all of it, unless a shadow set is given. If `out` holds a
+    run, the parties are those that it began with. `as_files` is for a server that reads its own.
     """
     stored = setup_of(out) if out else None
     setup = stored or Setup()
     settings = upgrade_settings(settings, setup.began_in)
+    adopt_schema(settings, setup)
     read = partial(read_labelled, settings=settings, dates=setup.reads_dates)
     paths = settings.data if isinstance(settings.data, list) else [settings.data]
     files = list(map(read, paths))
@@ -82,13 +99,23 @@ def share_out(settings: RunSettings, out: Path | None = None) -> Parties:
         setup.secret = derive_seed(
             settings.seed, "secret", hashlib.sha512(samples.ids.tobytes()).hexdigest()
         )
-    for_test, for_shadow, place = _set_aside(settings, samples, provisional, not test, not shadow)
+    keep_all = len(files) > 1 and not shadow and setup.is_discreet
+    wanted = (not test and not keep_all), (not shadow and not keep_all)
+    for_test, for_shadow, place = _set_aside(settings, samples, provisional, *wanted)
     own = ~for_test & ~for_shadow
     if shadow:
         held = np.isin(provisional.encode(shadow).keys, samples.keys[own])
         settings, shadow = _resolve_overlap(settings, shadow, held)
-    shadow, test = shadow or data[for_shadow], test or data[for_test]
+    shadow, test = shadow or data[for_shadow] or None, test or data[for_test] or None
+    if not shadow and "training" not in setup.schemas:
+        setup.schemas["training"] = _surveyed(settings, files, provisional)
     holdings = Holdings.of(settings, setup, shadow, test, labels)
+    if shadow and for_shadow.any() and not as_files and _is_little(settings, setup, place[own]):
+        # The clients' own evidence will decide, and they can use every row but the anchor's.
+        own[for_shadow] = ~np.isin(holdings.schema.encode(shadow).keys, holdings.anchor.keys)
+        holdings = replace(holdings, shadow=Shadow.empty(holdings.schema))
+    if holdings.schema.recommends and len(files) == 1:
+        holdings = replace(holdings, history=holdings.schema.encode(data[~for_test]))
     for part in files if holdings.schema.columns else ():
         holdings.schema.features(part)  # so that a misfit is reported before any client starts
 
@@ -109,6 +136,24 @@ def share_out(settings: RunSettings, out: Path | None = None) -> Parties:
     return Parties(with_presets(settings, holdings.schema), shadow, test, clients, holdings)
 
 
+def _surveyed(settings: RunSettings, files: list[Dataset], provisional: Schema) -> Schema:
+    """As a server would find it by asking, but with every class that any file has."""
+    if provisional.is_opaque:
+        return provisional
+    task = "classification" if provisional.classes else "regression"
+    known = settings.model_copy(update={"classes": provisional.classes, "task": task})
+    described = [part for part in files if len(part) >= FEWEST_SHARING] or files
+    return merged_schema([profile_of(part, known) for part in described], known, settings.faulty)
+
+
+def _is_little(settings: RunSettings, setup: Setup, units: NDArray[np.int64]) -> bool:
+    """Whether the clients would need folds, and no setting asks for a shadow set."""
+    if not setup.is_discreet or settings.audit.model_fields_set & _SHADOW_SETTINGS:
+        return False
+    each = [len(np.unique(units)) // settings.clients] * settings.clients
+    return not holdouts_suffice(settings, each, Plan(holdout=settings.audit.holdout))
+
+
 def _set_aside(
     settings: RunSettings, samples: Samples, schema: Schema, test: bool, shadow: bool
 ) -> tuple[Mask, Mask, NDArray[np.int64]]:
@@ -117,7 +162,7 @@ def _set_aside(
     place = generator(settings.seed, "split").permutation(len(units))[units.index]
     tests = test * min(int(_TEST_SHARE * len(units)), _MAX_TEST)
     for_test = place < tests
-    if test and schema.user in [column.name for column in schema.columns]:
+    if test and (schema.recommends or schema.user in [column.name for column in schema.columns]):
         # A recommender is for users whom it knows, so it is tested on some records of each.
         records = Units.of(samples.ids)
         count = min(int(_TEST_SHARE * len(records)), _MAX_TEST)

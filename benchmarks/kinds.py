@@ -15,10 +15,10 @@ import torch
 
 from fedsieve.api.splitting import share_out
 from fedsieve.common.settings import RunSettings, load_settings
+from fedsieve.common.task.alone import train_alone
 from fedsieve.common.task.building import task_for
 from fedsieve.common.task.evaluation import metrics_of
 from fedsieve.report.wording import quality
-from fedsieve.server.audit.references import train_alone
 from fedsieve.server.run.store import read_summary
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "kinds"

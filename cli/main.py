@@ -37,6 +37,10 @@ Task = Annotated[str | None, Option(help="classification, regression, or module:
 Loss = Annotated[str | None, Option(help="module:function, for a per-sample loss of your own.")]
 Reader = Annotated[str | None, Option(help="module:function, to read data your own way.")]
 Device = Annotated[str | None, Option(help="cpu (default), cuda, cuda:N or auto.")]
+Init = Annotated[Path | None, Option(help="Start from a released run, or a safetensors file.")]
+Public = Annotated[
+    bool | None, Option("--public-weights", help="The first weights never saw any client's data.")
+]
 Clients = Annotated[int | None, Option(help="How many clients take part (default 5).")]
 MaxFaulty = Annotated[int | None, Option(help="How many may be hostile (default: a fifth).")]
 Rounds = Annotated[int | None, Option(help="Rounds in each cycle (default 1000).")]
@@ -116,6 +120,8 @@ def run(
     max_faulty: MaxFaulty = None,
     rounds: Rounds = None,
     seed: Seed = None,
+    init: Init = None,
+    public_weights: Public = None,
     attack: Attack = None,
     attackers: Annotated[int | None, Option(help="How many clients attack (default 1).")] = None,
     no_audit: NoAudit = False,
@@ -150,6 +156,8 @@ def server(
     max_faulty: MaxFaulty = None,
     rounds: Rounds = None,
     seed: Seed = None,
+    init: Init = None,
+    public_weights: Public = None,
     no_audit: NoAudit = False,
     resume: Resume = False,
     config: Config = None,
@@ -263,6 +271,11 @@ def predict(
     folder: RunFolder,
     data: Annotated[Path, Option(help="Samples to predict for. They need no labels.")],
     out: Annotated[Path, Option(help="The CSV file to write.")],
+    history: Annotated[
+        Path | None, Option(help="For a recommender: its users' known ratings.")
+    ] = None,
+    top: Annotated[int | None, Option(min=1, help="List each user's best items in --data.")] = None,
+    label: Annotated[str | None, Option(help="The label column in --history.")] = None,
     model: Annotated[str | None, Option(help="module:function, if the run had its own.")] = None,
     task: Annotated[str | None, Option(help="module:Class, if the run had a Task.")] = None,
     reader: Reader = None,
@@ -276,9 +289,17 @@ def predict(
 
     _show_logs()
     predictor = Predictor(
-        folder, model=model, task=task, reader=reader, day_first=day_first, device=device or "cpu"
+        folder,
+        history=history,
+        label=label,
+        model=model,
+        task=task,
+        reader=reader,
+        day_first=day_first,
+        device=device or "cpu",
     )
-    typer.echo(f"Wrote {predictor.write(data, out)} predictions to {out}")
+    count = predictor.write_top(data, out, top) if top else predictor.write(data, out)
+    typer.echo(f"Wrote {count} predictions to {out}")
 
 
 @app.command()

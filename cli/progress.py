@@ -35,16 +35,19 @@ def live_progress() -> Iterator["Listener"]:
     def show(event: "Event") -> None:
         # Not sooner: these need torch, and `run` starts its clients' launcher before that import.
         from fedsieve.report.wording import audit_line, opening_lines, quality
-        from fedsieve.server.federation.events import Started
+        from fedsieve.server.federation.events import Stage, Started
         from fedsieve.server.run.records import CycleAudit, RoundLine
 
         nonlocal measured, rounds
         if isinstance(event, Started):
             for line in opening_lines(event):
                 log.info("%s", line)
-            rounds = event.settings.rounds
-            bar.update(task, total=rounds)
             bar.start()
+        elif isinstance(event, Stage):
+            rounds, stage = event.rounds, f"Cycle {event.cycle + 1}{', folds' * event.is_folds}"
+            bar.update(task, description=stage, total=rounds, completed=event.done, status="")
+            if bar.disable and event.is_folds and event.done in (1, rounds // 2):
+                console.print(f"{stage}, round {event.done}/{rounds}", soft_wrap=True)
         elif isinstance(event, CycleAudit):
             console.print(audit_line(event), style="bold", soft_wrap=True)
             measured = ""

@@ -1,80 +1,115 @@
-"""How much a model gives away of this client's samples. Only one share leaves the machine."""
+"""How much a model gives away of this client's samples. Only counts of ranks leave the machine."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import numpy as np
+from torch import nn
 
 from fedsieve.client.ledger import Ledger
-from fedsieve.common.data import Dataset
+from fedsieve.client.split import seen_by_folds
+from fedsieve.common.data.samples import Units
 from fedsieve.common.learner import Learner
-from fedsieve.common.protocol.messages import CLIENT_SCORES, Revision
-from fedsieve.common.scores import Floats, Mask, unseen
+from fedsieve.common.membership.calibration import posteriors
+from fedsieve.common.membership.ranks import RankCounts
+from fedsieve.common.protocol.notes import CLIENT_SCORES, Scoring
+from fedsieve.common.scores import Floats, Mask, share_below, unseen
+from fedsieve.common.seeds import generator
 from fedsieve.common.storage.files import Arrays, under
-from fedsieve.common.storage.spreadsheet import write_csv
 from fedsieve.common.task.evaluation import errors_of
 
-# A share of fewer would say too much of each.
-_MIN_UNITS_TO_REPORT = 20
+# Two standard errors of an AUC, with a single non-member.
+_CLEARLY_BETTER = 0.6
+
+
+def models_in(learner: Learner, note: Scoring, arrays: Arrays) -> Iterator[nn.Module]:
+    """The trained model and then each reference, loaded in turn into the learner's own."""
+    for name in ("trained", *(f"reference-{index}" for index in range(note.references))):
+        learner.flat.load(under(name, arrays))
+        yield learner.flat.model
+
+
+def seen_by_references(ledger: Ledger, note: Scoring, arrays: Arrays, key: str) -> Mask:
+    """For each reference and each sample held. A holdout is dealt to the folds like the rest."""
+    units = ledger.held_units()
+    if note.plan.folds:
+        return seen_by_folds(units, key, range(note.references), note.plan.folds)
+    # The server's references have seen some of the planted samples, and none of the client's own.
+    seen = np.zeros((note.references, len(units)), dtype=bool)
+    for row, flags in zip(seen, arrays.get("seen/by", ()), strict=False):
+        row[:] = np.isin(units, arrays["seen/keys"][flags])
+    return seen
 
 
 @dataclass(frozen=True)
 class Exposure:
-    """The arrays have an entry for each sample held. A user's records share theirs."""
+    """Each model's errors on the samples that are held."""
 
-    scores: Floats
-    posteriors: Floats | None = None
-    caught: Mask | None = None
-    """By an attacker who allows 1% false positives."""
+    ledger: Ledger
+    note: Scoring
+    trained: Floats
+    references: Floats
+    seen: Mask
 
     @classmethod
-    def measure(cls, ledger: Ledger, learner: Learner, note: Revision, arrays: Arrays) -> Self:
+    def measure(
+        cls, ledger: Ledger, learner: Learner, note: Scoring, arrays: Arrays, seen: Mask
+    ) -> Self:
         held = ledger.held()
-        if not note.references:
-            return cls(np.zeros(len(held)))
+        models = models_in(learner, note, arrays)
+        errors = np.stack([errors_of(learner.task, model, held) for model in models])
+        return cls(ledger, note, errors[:1], errors[1:], seen)
 
-        def errors(name: str) -> Floats:
-            learner.flat.load(under(name, arrays))
-            return errors_of(learner.task, learner.flat.model, held)
+    def scores(self) -> Floats:
+        """The trained model's, for each sample held. A user's records share theirs."""
+        units = Units.of(self.ledger.held_units())
+        return units.mean(self._against_unseen())[units.index]
 
-        trained = errors("trained")[None]
-        references = np.stack([errors(f"reference-{i}") for i in range(note.references)])
+    def evidence(self, *, cross_validated: bool) -> tuple[RankCounts | None, Floats]:
+        """What the server is told, and for the owner, each own sample's posterior."""
+        ledger = self.ledger
+        units, own = Units.of(ledger.units), slice(len(ledger.own))
 
-        def scores(seen: Mask) -> Floats:
-            found = CLIENT_SCORES[note.score](trained, references, unseen(seen))
-            return held.units.mean(found)[held.units.index]
+        def by_unit(rows: Floats) -> Floats:
+            return np.stack([units.mean(row[own]) for row in np.atleast_2d(rows)])
 
-        # The references have seen some of the planted samples, and none of the client's own.
-        seen, by = np.zeros(references.shape, dtype=bool), arrays.get("seen/by", np.zeros((0, 0)))
-        for row, flags in zip(seen, by, strict=False):
-            row[:] = np.isin(held.keys, arrays["seen/keys"][flags])
-        if not (calibration := under("calibration", arrays)):
-            return cls(scores(seen))
-        # The calibration is for scores from as few references as a planted sample has.
-        alike = np.where(seen.any(axis=0), seen, by[:, held.keys % len(by.T)]) if by.size else seen
-        calibrated = scores(alike)
-        posteriors = calibration["posteriors"][np.searchsorted(calibration["edges"], calibrated)]
-        return cls(scores(seen), posteriors, calibrated > calibration["cut"])
+        if cross_validated:
+            member = self.seen[:, own][:, units.first]
+            scores, plain = by_unit(self._of_fold_models()), by_unit(-self.references)
+            targets = by_unit(self._score(self.trained, self.references))[0]
+        else:
+            member = ~ledger.is_held_out[units.first][None]
+            scores, plain = by_unit(self._against_unseen()), by_unit(-self.trained)
+            targets = scores[0]
+        found = posteriors(targets, scores.ravel(), member.ravel(), 0.5)[units.index]
+        if member.all() or not member.any():
+            return None, found
+        # References that are unlike the model can drown what its plain errors show.
+        margin = _CLEARLY_BETTER / math.sqrt((~member).any(axis=0).sum())
+        if _auc(plain, member) > max(_auc(scores, member), 0.5) + margin:
+            scores = plain
+        return RankCounts.of(scores, member, generator("ties")), found
 
-    def found(self, ledger: Ledger) -> float | None:
-        """The share of the client's own that are caught."""
-        own = ledger.own.units.first
-        if self.caught is None or len(own) < _MIN_UNITS_TO_REPORT:
-            return None
-        return round(float(self.caught[own].mean()), 3)
+    def _against_unseen(self) -> Floats:
+        if not self.note.references:
+            return np.asarray(-self.trained[0])
+        return self._score(self.trained, self.references, unseen(self.seen))
 
-    def write_table(self, path: Path, ledger: Ledger, places: list[list[object]]) -> None:
-        """`places` is a header, and then what tells the owner which sample each row is."""
-        if self.posteriors is not None:
-            status = np.where(np.isin(ledger.own.keys, ledger.withdrawn), "withdrawn", "member")
-            scored = zip(self.posteriors.tolist(), status, strict=False)
-            found = [("posterior", "status")]
-            found += [next(scored) if known else ("", "unknown") for known in ledger.is_known]
-            write_csv(path, ([*a, *b] for a, b in zip(places, found, strict=True)), mode=0o600)
+    def _of_fold_models(self) -> Floats:
+        """Each is scored against the other repeats, which know nothing of its own folds."""
+        repeat = np.arange(self.note.references) // self.note.plan.folds
+        return np.stack(
+            [
+                self._score(errors[None], self.references[repeat != own])
+                for errors, own in zip(self.references, repeat, strict=True)
+            ]
+        )
+
+    def _score(self, trained: Floats, references: Floats, use: Mask | bool = True) -> Floats:
+        return CLIENT_SCORES[self.note.score](trained, references, use)
 
 
-def places_of(data: Dataset, user: str | None) -> list[list[object]]:
-    head, places = data.places()
-    columns = [[head, *places], *([[user, *data.column(user).texts()]] if user else [])]
-    return [list(row) for row in zip(*columns, strict=True)]
+def _auc(scores: Floats, member: Mask) -> float:
+    return float(share_below(scores[member], scores[~member]).mean())

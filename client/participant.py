@@ -1,26 +1,32 @@
 """One client's part in one run."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from torch import nn
 
-from fedsieve.client.exposure import Exposure, places_of
+from fedsieve.client.exposure import Exposure, seen_by_references
+from fedsieve.client.findings import places_of
+from fedsieve.client.folds import FoldLearner
 from fedsieve.client.ledger import Ledger
-from fedsieve.client.withdrawal import choose_withdrawals
+from fedsieve.client.lineage import choose_holdout
+from fedsieve.client.split import holdout_key, seen_by_folds
+from fedsieve.client.withdrawal import choose_withdrawals, rate_keeping_weights, room_left
 from fedsieve.common.data import Dataset, Samples, Schema, read_labelled
-from fedsieve.common.errors import InputError, printable
-from fedsieve.common.learner import Learner
-from fedsieve.common.protocol.messages import ClientCounts, Offer, Revision
+from fedsieve.common.errors import InputError, RunError, printable
+from fedsieve.common.learner import Assignment, Learner
+from fedsieve.common.protocol.notes import ClientCounts, Offer, Revision, Scoring
 from fedsieve.common.protocol.weights import FlatModel
+from fedsieve.common.scores import Mask
 from fedsieve.common.settings import ClientSettings
 from fedsieve.common.storage.files import Arrays, under
+from fedsieve.common.task import Task
 from fedsieve.common.task.building import build_model, task_for
 from fedsieve.common.task.models import MODELS
+from fedsieve.common.task.rehearsal import rehearse
 
 log = logging.getLogger(__name__)
-
-TABLE = "samples.csv"
 
 Prepare = Callable[[Samples, Schema], Samples]
 """Changes the features or labels of a training set, keeping its rows and their order."""
@@ -62,7 +68,8 @@ class Participant:
             )
         self.offer = offer
         self.folder = settings.state / offer.run
-        self._frozen = frozen
+        self.settings = settings
+        self.frozen = frozen
         data, own = _own_data(settings, offer)
         self.ledger = Ledger(self.folder / "ledger.safetensors", own)
         if unknown := len(own) - len(self.ledger.own):
@@ -74,8 +81,8 @@ class Participant:
             )
         if not self.ledger.training_set():
             raise Mismatch("the client's data has changed, and its ledger knows none of its rows")
-        self._places = places_of(data, offer.data_schema.user)
-        self._budget = settings.budget
+        self.places = places_of(data, offer.data_schema.user)
+        self.key = holdout_key(settings)
         try:
             task = task_for(offer.data_schema, offer.model, settings.loss)
             model = build_model(task, device=settings.device)
@@ -88,53 +95,93 @@ class Participant:
             flags = (own_hashes.get(key) != wanted for key, wanted in offer.frozen.items())
             raise LacksFrozen("".join(str(int(flag)) for flag in flags))
         self._prepare = prepare
-        self.learner = Learner(model, self._training_set(), name=name, task=task)
+        self._folds: FoldLearner | None = None
+        self._set_learner(model, name, task)
+
+    def rehearse(self) -> None:
+        """A server with no data could not try the model."""
+        learner = self.learner
+        try:
+            rehearse(learner.task, learner.flat.model, learner.samples, batch_size=2)
+        except InputError as error:
+            raise Mismatch("the model does not fit the client's data", str(error)) from error
+
+    def counts(self) -> ClientCounts:
+        room = room_left(self.ledger, self.settings.budget)
+        own = {"room": room, "joins_folds": self.settings.join_folds}
+        return self.ledger.counts().model_copy(update=own)
 
     def revise(self, revision: Revision, arrays: Arrays) -> None:
         """Revisions apply in order and once each; any other is ignored."""
-        if revision.number != self.ledger.revisions:
+        ledger, learner = self.ledger, self.learner
+        if revision.number != ledger.revisions:
             return
-        exposure, own = self._measure(revision, arrays), self.ledger.own
-        asked_for = own.keys[np.isin(own.contents, arrays["withdraw-records"])]
+        scores = np.zeros(len(ledger.held_units()))
+        if revision.references:
+            seen = self.seen_by_references(revision, arrays)
+            scores = Exposure.measure(ledger, learner, revision, arrays, seen).scores()
+            learner.flat.load(self.frozen)  # a revision that format 2 stored has others
+        asked_for = ledger.own.keys[np.isin(ledger.own.contents, arrays["withdraw-records"])]
         withdraw = choose_withdrawals(
-            self.ledger,
-            exposure.scores[~np.isin(self.ledger.held().keys, self.ledger.withdrawn)],
+            ledger,
+            scores[ledger.is_trained()],
             requested=np.union1d(arrays["withdraw"], asked_for),
             share=revision.share,
-            budget=self._budget,
+            budget=self.settings.budget,
         )
-        self.ledger.record(Samples.from_arrays(under("admit", arrays)), withdraw)
-        exposure.write_table(self.folder / TABLE, self.ledger, self._places)
-        old = self.learner
-        self.learner = Learner(old.flat.model, self._training_set(), name=old.name, task=old.task)
-        if revision.number:
-            told = self.ledger.counts()
+        holdout = None
+        if not revision.number:
+            holdout = choose_holdout(ledger, revision.plan, self.settings, self.key)
+        ledger.record(Samples.from_arrays(under("admit", arrays)), withdraw, revision, holdout)
+        self._set_learner(learner.flat.model, learner.name, learner.task)
+        told, held_out = ledger.counts(), int(ledger.is_held_out.sum())
+        if told.withdrawn[-1]:
             log.info("Withdrew %d of %d own samples", told.withdrawn[-1], told.samples)
+        elif told.spared and not revision.number:
+            repeats = told.spared - held_out
+            log.info("Holding %d samples out, and leaving out %d repeats", held_out, repeats)
 
-    def assess(self, note: Revision, arrays: Arrays) -> ClientCounts:
-        """Score the last model, and change nothing."""
-        exposure = self._measure(note, arrays)
-        exposure.write_table(self.folder / TABLE, self.ledger, self._places)
-        log.info("Each sample's posterior and status is in %s", self.folder / TABLE)
-        return self.ledger.counts().model_copy(update={"found": exposure.found(self.ledger)})
+    def seen_by_references(self, note: Scoring, arrays: Arrays) -> Mask:
+        seen = seen_by_references(self.ledger, note, arrays, self.key)
+        return seen & (self.settings.join_folds or not note.plan.folds)
 
-    def _measure(self, note: Revision, arrays: Arrays) -> Exposure:
-        exposure = Exposure.measure(self.ledger, self.learner, note, arrays)
-        self.learner.flat.load(self._frozen)  # a revision that format 2 stored has others
-        return exposure
+    def seen_by_folds(self, models: Sequence[int], fold_count: int) -> Mask:
+        """Which samples of the training set each of these fold models trains on."""
+        if not self.settings.join_folds:
+            raise RunError("this client takes no part in folds")
+        units = self.ledger.held_units()[self.ledger.is_trained()]
+        return seen_by_folds(units, self.key, models, fold_count)
 
-    def _training_set(self) -> Samples:
-        samples = self.ledger.training_set()
-        return self._prepare(samples, self.offer.data_schema) if self._prepare else samples
+    def learner_for(self, work: Assignment) -> Learner | FoldLearner:
+        if not work.folds:
+            self._folds = None
+        elif not self._folds or self._folds.models != work.folds:
+            seen = self.seen_by_folds(work.folds, work.fold_count)
+            self._folds = FoldLearner(self.learner, work.folds, seen)
+        return self._folds or self.learner
+
+    def _set_learner(self, model: nn.Module, name: str, task: Task) -> None:
+        ledger, samples = self.ledger, self.ledger.training_set()
+        self.learner = Learner(
+            model,
+            self._prepare(samples, self.offer.data_schema) if self._prepare else samples,
+            name=name,
+            task=task,
+            treatment=ledger.treatment,
+            weights=rate_keeping_weights(ledger),
+        )
+        self._folds = None
+
+
+def read_own(settings: ClientSettings, *, dates: bool = True) -> Dataset:
+    try:
+        return read_labelled(settings.data, settings, dates=dates, only=settings.only_samples)
+    except InputError as error:
+        raise Mismatch("the client cannot read its data", str(error)) from error
 
 
 def _own_data(settings: ClientSettings, offer: Offer) -> tuple[Dataset, Samples]:
-    try:
-        data = read_labelled(
-            settings.data, settings, dates=offer.data_schema.reads_dates, only=settings.only_samples
-        )
-    except InputError as error:
-        raise Mismatch("the client cannot read its data", str(error)) from error
+    data = read_own(settings, dates=offer.data_schema.reads_dates)
     if difference := offer.data_schema.difference(data):
         raise Mismatch(f"the schema differs: the client's data {difference}")
     try:

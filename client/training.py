@@ -2,9 +2,11 @@
 
 import logging
 import time
+from collections.abc import Sequence
 
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 
+from fedsieve.client.folds import FoldLearner
 from fedsieve.common.errors import printable
 from fedsieve.common.learner import Assignment, Learner
 from fedsieve.common.protocol.messages import NOTICE, Setback, arrays_of, note_of, pack
@@ -21,7 +23,9 @@ _SETBACKS: dict[Setback, str] = {
 _REMINDER_SECONDS = 60
 
 
-def reply_with_gradient(learner: Learner, message: Message, context: Context) -> Message:
+def reply_with_gradient(
+    learner: Learner | FoldLearner, message: Message, context: Context
+) -> Message:
     """A train handler for `TrustedGradient`. It keeps the momentum in `context`.
 
     Args:
@@ -38,7 +42,7 @@ def reply_with_gradient(learner: Learner, message: Message, context: Context) ->
     work = note_of(message, Assignment)
     _log_notice(message, context)
     if not has_answered(context, work):
-        previous, latest = None, latest_round(context, work.run)
+        previous, latest = None, latest_round(context, work.run, work.folds)
         if latest and (work.cycle, 0) <= latest < (work.cycle, work.round):
             previous = as_tensor(arrays_of(context.state)["gradient"])
         flat, groups = learner.flat, {"trainable", *BUFFERS, *message.content["arrays"]}
@@ -61,10 +65,10 @@ def has_answered(context: Context, work: Assignment) -> bool:
     return bool(latest and work.request and latest["request"] == work.request)
 
 
-def latest_round(context: Context, run: str) -> tuple[int, int] | None:
-    """The cycle and round of the reply that `context` holds, if it is of this run."""
+def latest_round(context: Context, run: str, folds: Sequence[int] = ()) -> tuple[int, int] | None:
+    """The cycle and round of the reply that `context` holds, if it is of this run and model."""
     record = context.state.get("latest")
-    if not record or record["run"] != run:
+    if not record or record["run"] != run or record["folds"] != list(folds):
         return None
     return record["cycle"], record["round"]  # type: ignore[return-value]
 
@@ -74,6 +78,7 @@ def remember(context: Context, work: Assignment, reply: Arrays) -> None:
     context.state["latest"] = ConfigRecord(
         {"run": work.run, "cycle": work.cycle, "round": work.round, "request": work.request}
     )
+    context.state.config_records["latest"]["folds"] = work.folds
 
 
 def _log_notice(message: Message, context: Context) -> None:

@@ -20,9 +20,8 @@ def choose_withdrawals(
     together, as do a user's records. A planted sample is spared whenever an own sample in its place
     would be, or the sealed samples would show a protection that the client's data does not get.
     """
-    own, training = ledger.own, ledger.training_set()
-    gone = np.isin(own.keys, ledger.withdrawn)
-    room = math.floor(budget * len(own) + 1e-9) - int(gone.sum())
+    own, training = ledger.own[~ledger.is_held_out], ledger.training_set()
+    gone, room = np.isin(own.keys, ledger.withdrawn), room_left(ledger, budget)
     class_room = Counter({label: n // 2 for label, n in Counter(_classes(own)).items()})
     class_room.subtract(_classes(own[gone]))
     owned, trained = _classes_by_key(own[~gone]), _classes_by_key(training)
@@ -53,6 +52,20 @@ def choose_withdrawals(
         if take(key):
             quota -= len(trained[key])
     return np.array(sorted(chosen), dtype=np.int64)
+
+
+def room_left(ledger: Ledger, budget: float) -> int:
+    own = ledger.own.keys[~ledger.is_held_out]
+    return max(0, math.floor(budget * len(own) + 1e-9) - int(np.isin(own, ledger.withdrawn).sum()))
+
+
+def rate_keeping_weights(ledger: Ledger) -> Floats | None:
+    """For the training set, so that each class counts for as much as before any withdrawal."""
+    if not len(ledger.withdrawn) or ledger.own.y.dtype.kind == "f":
+        return None
+    before, now = np.append(ledger.members().y, ledger.planted.y), ledger.training_set().y
+    weights = np.bincount(before)[now] / np.bincount(now)[now]
+    return np.asarray(weights / weights.mean())
 
 
 def _classes(samples: Samples) -> list[int]:

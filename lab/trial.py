@@ -17,6 +17,7 @@ from fedsieve.common.data.dataset import canonical
 from fedsieve.common.data.partitions import deal
 from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.learner import Learner
+from fedsieve.common.optimizers.building import build_optimizer
 from fedsieve.common.protocol.messages import record_of
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import LabSettings, RuleSettings
@@ -33,7 +34,6 @@ from fedsieve.lab.attacks import Attack, View, find_attack, with_trigger
 from fedsieve.lab.hostile import forge_reply, gradient_of
 from fedsieve.server import MemoryGrid, TrustedGradient
 from fedsieve.server.rules.named import build_rule
-from fedsieve.server.strategy.optimizer import build_optimizer
 
 HONEST_ALONE, ANCHOR_ALONE = "honest clients alone", "anchor alone"
 REFERENCES = {HONEST_ALONE: RuleSettings(name="mean"), ANCHOR_ALONE: RuleSettings(name="mean")}

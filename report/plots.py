@@ -11,10 +11,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
+from fedsieve.common.pages import metric_name
 from fedsieve.common.scores import Floats
-from fedsieve.report.wording import metric_name
+from fedsieve.server.audit import AuditReport
 from fedsieve.server.rules.selection import BY_RANK
-from fedsieve.server.run.records import CycleAudit, RoundLine, Summary
+from fedsieve.server.run.records import RoundLine, Summary
 
 _OUTCOMES = {
     "not asked": "#ffffff",
@@ -31,11 +32,12 @@ _MAX_COLUMNS, _MAX_TICKS = 1000, 40
 
 def training_plot(lines: Iterable[RoundLine], summary: Summary, names: Sequence[str]) -> str:
     """The learning curves, deviations and trust map. Long runs are thinned out."""
-    per_cycle, stride = summary.settings["rounds"], -(-summary.rounds // _MAX_COLUMNS)
+    stride, starts = -(-summary.rounds // _MAX_COLUMNS), dict[int, int]()
     metric = next(iter(summary.metrics or {"accuracy": 0}))
     curves: dict[int, list[tuple[int, float]]] = {}
     columns, deviations, code = [], [], {name: i for i, name in enumerate(_OUTCOMES)}
     for index, line in enumerate(lines):
+        starts.setdefault(line.cycle, index)
         if line.metrics and metric in line.metrics:
             curves.setdefault(line.cycle, []).append((index + 1, line.metrics[metric]))
         if index % stride == 0:
@@ -44,17 +46,20 @@ def training_plot(lines: Iterable[RoundLine], summary: Summary, names: Sequence[
             columns.append([code[outcomes.get(name, "not asked")] for name in names])
 
     height = min(7, 0.8 + 0.22 * len(names))
-    figure = Figure(figsize=(9, 4.6 + height), layout="constrained")
-    top, middle, bottom = figure.subplots(3, sharex=True, height_ratios=(2, 1.6, height))
-    for cycle, points in curves.items():
+    heights = [2] * bool(curves) + [1.6, height]
+    figure = Figure(figsize=(9, 1 + sum(heights)), layout="constrained")
+    panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
+    top, middle, bottom = panels[0], panels[-2], panels[-1]
+    for cycle, start in starts.items():
+        label = f" {cycle + 1}" if cycle else " cycle 1"
+        top.annotate(label, (start, 1.02), xycoords=("data", "axes fraction"))
+        for axes in panels:
+            axes.axvline(start, color="#555555", linewidth=0.8)
+    for points in curves.values():
         top.plot(*zip(*points, strict=True), color=_BLUE, marker=".", markersize=3)
-        place = cycle * per_cycle, 1.02
-        top.annotate(f" cycle {cycle + 1}", place, xycoords=("data", "axes fraction"))
-        for axes in (top, middle, bottom):
-            axes.axvline(cycle * per_cycle, color="#555555", linewidth=0.8)
-    top.set_ylabel(f"test {metric_name(metric)}", parse_math=False)
-    if metric == "accuracy":
-        top.yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
+        top.set_ylabel(f"test {metric_name(metric)}", parse_math=False)
+        if metric == "accuracy":
+            top.yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
     accused = [summary.clients[name].suspect > summary.clients[name].trusted for name in names]
     _draw_deviations(middle, np.array(deviations), stride, accused)
     bottom.imshow(
@@ -81,23 +86,26 @@ def training_plot(lines: Iterable[RoundLine], summary: Summary, names: Sequence[
     return _png(figure)
 
 
-def audit_plot(audits: Sequence[CycleAudit]) -> str:
+def audit_plot(first: AuditReport, last: AuditReport) -> str:
     """The ROC curves of the first audit and the last, and the posteriors at each."""
-    shown = {"before retraining": audits[0], "after retraining": audits[-1]}
-    if len(audits) == 1:
-        shown = {"this model": audits[0]}
+    shown = {"before retraining": first, "after retraining": last}
+    if first is last:
+        shown = {"this model": first}
     figure = Figure(figsize=(9, 3.2), layout="constrained")
-    roc, *panels = figure.subplots(1, 1 + len(shown))
+    # Only the shadow set has posteriors: a client's stay with it.
+    count = len(shown) * all(audit.histograms for audit in shown.values())
+    roc, *panels = figure.subplots(1, 1 + count, squeeze=False)[0]
     lowest = min(audit.roc[0][0] for audit in shown.values())
     roc.loglog([lowest, 1], [lowest, 1], color=_GREY, linestyle=":", label="chance")
     colours = (_RED, _BLUE)[-len(shown) :]
-    for (name, audit), colour, axes in zip(shown.items(), colours, panels, strict=True):
+    for (name, audit), colour in zip(shown.items(), colours, strict=True):
         rates, found = np.array([*audit.roc, (1, 1)]).T
         roc.loglog(rates, np.maximum(found, lowest / 2), color=colour, label=name)
+    for (name, audit), colour, axes in zip(shown.items(), colours, panels, strict=False):
         for (group, counts), shade in zip(audit.histograms.items(), (colour, _GREY), strict=False):
             shares, edges = np.divide(counts, sum(counts)), np.linspace(0, 1, len(counts) + 1)
             axes.stairs(shares, edges, fill=True, alpha=0.55, color=shade, label=group)
-        axes.set(title=name.capitalize(), xlabel="posterior", ylim=(0, 1.15))
+        axes.set(title=name.capitalize(), xlabel="posterior, in the shadow set", ylim=(0, 1.15))
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.legend(frameon=False, fontsize=8, ncols=2, loc="upper center", columnspacing=1)
     roc.set(title="Members found", xlim=(lowest, 1), ylim=(lowest, 1))

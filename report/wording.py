@@ -1,48 +1,42 @@
 """A run's results in plain words, for the terminal and the report alike."""
 
-import math
 from collections.abc import Iterator
 
 from fedsieve.common.data.columns import Column
+from fedsieve.common.pages import metric_name, metric_text
 from fedsieve.server.audit import AuditReport
+from fedsieve.server.audit.combined import named
 from fedsieve.server.audit.rates import Interval
 from fedsieve.server.federation.events import Started
 from fedsieve.server.run.records import CycleAudit, Summary
+from fedsieve.server.run.statement import HEADLINES, limits, reason_line, remedy_words, run_facts
 
 Table = tuple[list[str], list[list[str]]]
-
-_HEADLINES = {
-    "passed": "The model passed its audit and is released.",
-    "skipped": "The model is released without an audit: its leakage was not measured.",
-    "running": "This run has not ended, so no model is released yet.",
-    "leaking": "The model gives away who was in its training data, and is not released.",
-    "inconclusive": "The audit could not show that leakage is low, so the model is not released.",
-}
-
-
-_METRIC_NAMES = {"accuracy": "accuracy", "auc": "AUC", "f1": "F1", "rmse": "RMSE", "mae": "MAE"}
-
-
-def metric_name(name: str) -> str:
-    return _METRIC_NAMES.get(name, name)
 
 
 def quality(metrics: dict[str, float] | None, most: int | None = None) -> str:
     shown = list((metrics or {}).items())[:most]
-    return ", ".join(f"{metric_name(name)} {_metric(name, value)}" for name, value in shown)
+    return ", ".join(f"{metric_name(name)} {metric_text(name, value)}" for name, value in shown)
 
 
-def _metric(name: str, value: float) -> str:
-    return f"{value:.1%}" if name == "accuracy" else f"{value:#.3g}"
+def tested_on(summary: Summary) -> str:
+    return "test data" if summary.has_test_data else "the clients' unseen samples"
 
 
 def opening_lines(start: Started) -> Iterator[str]:
     settings, held, schema = start.settings, start.holdings, start.holdings.schema
+    sizes = {
+        f"shadow ({held.shadow.count_of(held.shadow.sealed)} sealed)": len(held.shadow.samples),
+        "anchor": len(held.anchor),
+        "test": len(held.test),
+    }
+    parts = ", ".join(f"{size} {role}" for role, size in sizes.items() if size)
     yield (
         f"{settings.clients} clients, of which {settings.faulty} may be hostile. The server holds "
-        f"{len(held.shadow.samples)} shadow ({held.shadow.count_of(held.shadow.sealed)} sealed), "
-        f"{len(held.anchor)} anchor and {len(held.test)} test samples."
+        f"{parts or 'no'} samples."
     )
+    if not held.anchor and settings.faulty:
+        yield "With no anchor, a hostile client is harder to tell from one with unlike data."
     if columns := list(map(_described, schema.columns)):
         yield f"Columns: {', '.join(columns[:20])}{', …' * (len(columns) > 20)}"
     labels = f"{len(schema.classes)} classes" if schema.classes else "a number"
@@ -61,23 +55,26 @@ def _described(column: Column) -> str:
 
 
 def verdict_lines(summary: Summary) -> list[str]:
-    lines = [_HEADLINES[summary.verdict]]
+    lines = [HEADLINES[summary.verdict]]
     if summary.verdict == "running":
         return [*lines, f"It has done {summary.rounds} rounds and {len(summary.audits)} audits."]
     if summary.audits:
         last = summary.audits[-1]
-        lines.append(reason_line(last))
+        lines.append(f"{reason_line(last)} Limits: {limits(last)}.")
         if last.holders_left_out:
-            names = ", ".join(last.holders_left_out)
-            lines.append(f"Left out as mostly suspect or away: the samples planted at {names}.")
-        if last.calls_for_retraining:
+            names = named(last.holders_left_out)
+            lines.append(f"Left out of the pooled figures, as mostly suspect or away: {names}.")
+        if risky := last.standing("at risk"):
             lines.append(
-                "Try fewer --rounds, weight decay or a smaller model; or withdraw more, with "
-                "audit.cycles and the clients' budget; or set remedy.name to sgld or dp-sgd."
+                f"Over a limit, though their samples are too few to prove it: {named(risky)}."
             )
-        elif not summary.released and last.statistic != "max":
+        lines += _remedy_lines(summary)
+        if not summary.released and last.needed:
+            lines.append("Try more data, or looser limits: audit.threshold and audit.tail.")
+        elif not summary.released and last.calls_for_retraining and not last.is_cleared:
             lines.append(
-                "Try a larger --shadow set, or looser limits: audit.threshold and audit.tail."
+                "Try fewer --rounds, weight decay or a smaller model; or more audit.cycles; or "
+                "set remedy.name to auto or dp-sgd."
             )
     if changed := [f"{c.unknown} at {name}" for name, c in summary.clients.items() if c.unknown]:
         lines.append(f"Rows that changed after a withdrawal are left out: {', '.join(changed)}.")
@@ -91,60 +88,71 @@ def verdict_lines(summary: Summary) -> list[str]:
     return lines
 
 
-def reason_line(audit: AuditReport) -> str:
-    reason = f"{audit.reason[0].upper()}{audit.reason[1:]}. {_limits(audit)}."
-    if audit.tail is None:
-        return reason
-    return (
-        f"An attacker who wrongly accuses 1 outsider in 100 finds {audit.tail.value:.1%} of the "
-        f"members. {reason}"
-    )
+def _remedy_lines(summary: Summary) -> Iterator[str]:
+    first, last = _first_and_last(summary)
+    if first is last:
+        return
+    yield f"Remedies: {dict(run_facts(summary))['Remedies']}."
+    if first.metrics and last.metrics:
+        changes = (
+            f"{metric_name(name)} {metric_text(name, before)} to "
+            f"{metric_text(name, last.metrics.get(name))}"
+            for name, before in first.metrics.items()
+        )
+        yield f"They took {', '.join(changes)}."
+
+
+def _first_and_last(summary: Summary) -> tuple[CycleAudit, CycleAudit]:
+    return min(summary.audits, key=lambda audit: audit.cycle), summary.audits[-1]
+
+
+def cost_table(summary: Summary) -> Table:
+    """What the remedies did to each class. Those that lost most come first."""
+    first, last = _first_and_last(summary)
+    names = [] if first is last else [name for name in first.risk if name in last.risk]
+    names.sort(key=lambda name: last.recall.get(name, 0) - first.recall.get(name, 0))
+    return ["Class", "Recall before", "After", "Mean risk before", "After"], [
+        [
+            name,
+            *(
+                _number(s.get(name), ".1%")
+                for s in (first.recall, last.recall, first.risk, last.risk)
+            ),
+        ]
+        for name in names
+    ]
 
 
 def audit_line(audit: CycleAudit) -> str:
     outcome = "passed" if audit.verdict == "passed" else f"failed ({audit.verdict})"
     if audit.leakage is None or audit.tail is None:
-        return f"Audit {audit.cycle + 1} {outcome}: {audit.reason}. {_limits(audit)}"
+        return f"Audit {audit.cycle + 1} {outcome}: {audit.reason}."
+    flagged = audit.standing("at risk", "over") if audit.is_cleared else []
     return (
         f"Audit {audit.cycle + 1} {outcome}: leakage {audit.leakage:.3f}, at most "
         f"{audit.upper:.3f} (limit {audit.threshold:g}); TPR {audit.tail.value:.1%}, at most "
         f"{audit.tail.upper:.1%} (limit {audit.tail_limit:.1%})"
+        + (f"; over a limit by itself: {named(flagged)}" if flagged else "")
     )
 
 
-def _limits(audit: AuditReport) -> str:
-    limits = f"Limits: {audit.statistic} leakage {audit.threshold:g}"
-    if audit.tail_limit is None:
-        return limits
-    return f"{limits}, and {100 * audit.tail_limit:g}% of members found at 1% false positives"
-
-
 def audit_table(summary: Summary) -> Table:
-    metric = next(iter(summary.audits[0].metrics or {}))
-    heads = [
-        "Audit",
-        "Accuracy" if metric == "accuracy" else f"Test {metric_name(metric)}",
-        "Prior",
-        "Leakage",
-        "Bounds",
-        "Chance",
-        "AUC",
-        "TPR",
-        "Verdict",
-    ]
-    return heads, [
+    metric = next(iter(summary.audits[0].metrics or {"quality": 0}))
+    name = metric_name(metric)
+    heads = ["Audit", "Remedy", name[0].upper() + name[1:], "Evidence", "Leakage", "At most"]
+    return [*heads, "TPR", "At most", "Verdict"], [
         [
-            str(audit.cycle + 1),
-            _metric(metric, (audit.metrics or {}).get(metric, math.nan)),
-            _number(audit.prior, ".2f"),
+            str(audit.cycle + 1) + "*" * (audit is summary.audits[-1] and len(summary.audits) > 1),
+            remedy_words(audit.remedy),
+            metric_text(metric, (audit.metrics or {}).get(metric)),
+            audit.decided_by,
             _number(audit.leakage),
-            "-" if audit.lower is None else f"{audit.lower:.3f}-{audit.upper:.3f}",
-            _number(audit.chance),
-            _number(audit.auc.value if audit.auc else None),
+            _number(audit.upper),
             _number(audit.tail.value if audit.tail else None, ".1%"),
+            _number(audit.tail.upper if audit.tail else None, ".1%"),
             audit.verdict,
         ]
-        for audit in summary.audits
+        for audit in sorted(summary.audits, key=lambda audit: audit.cycle)
     ]
 
 
@@ -175,10 +183,11 @@ def figures_table(audit: AuditReport) -> Table:
 
 def class_table(audit: AuditReport) -> Table:
     """The leakiest classes come first."""
-    return ["Class", "Members", "Others", "Leakage", "AUC", "Interval", "TPR"], [
+    return ["Class", "Members", "Others", "Leakage", "AUC", "Interval", "TPR", "FPR"], [
         [
             *(name, str(c.members), str(c.others), _number(c.leakage)),
             *(*_interval(c.auc, ".3f"), f"{c.true_positives:.1%}"),
+            _number(c.false_positives, ".1%"),
         ]
         for name, c in sorted(audit.classes.items(), key=lambda item: -item[1].leakage)
     ]
@@ -221,11 +230,16 @@ def client_table(summary: Summary) -> Table:
 
 CLIENT_NOTE = (
     "Shares are of the rounds since a client joined, or those for which it was drawn. TPR is for "
-    "its own samples, as it reports it."
+    "its own samples, from the counts that it reports."
 )
 AUDIT_NOTE = (
-    "Leakage is |P − α| on the sealed shadow samples. Chance is what a model with no leak can "
-    "show. AUC is the attack's, and TPR the share of members found at 1% false positives."
+    "Each row has the evidence that decided it. Leakage is how far the model moves a guess at "
+    "membership. TPR is the share of members found at 1% false positives. A star marks the model "
+    "that the run ended with."
+)
+CLASS_NOTE = (
+    "On the shadow set, at one cut for all classes. A class gives its members away only as far as "
+    "its TPR is above its own false-positive rate (FPR). The limit is for all classes together."
 )
 
 
@@ -234,7 +248,5 @@ def withdrawal_line(summary: Summary) -> str:
     total = sum(client.samples for client in summary.clients.values())
     out = sum(audit.shadow_withdrawn for audit in summary.audits)
     admitted = sum(audit.shadow_admitted for audit in summary.audits)
-    return (
-        f"The clients withdrew {own} of their {total} samples. The server withdrew {out} shadow "
-        f"samples and admitted {admitted}."
-    )
+    shadow = f" The server withdrew {out} shadow samples and admitted {admitted}."
+    return f"The clients withdrew {own} of their {total} samples.{shadow * bool(out or admitted)}"

@@ -33,6 +33,6 @@ def server_app() -> ServerApp:
         settings = load_settings(ServerSettings, Path(str(config)) if config else None, values)
         with open_run(str(out), settings, resume=resume) as run:
             summary = run.conduct(grid)
-        log.info("Verdict: %s. On test data: %s. See %s", summary.verdict, summary.metrics, out)
+        log.info("Verdict: %s. Metrics: %s. See %s", summary.verdict, summary.metrics, out)
 
     return app

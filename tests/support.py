@@ -19,7 +19,7 @@ from fedsieve.client import client_app
 from fedsieve.common.data import write_npz
 from fedsieve.common.settings import ClientSettings, RunSettings
 from fedsieve.server import MemoryGrid, open_run
-from fedsieve.server.federation.events import Started
+from fedsieve.server.federation.events import Stage, Started
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -152,7 +152,7 @@ class Processes:
 class InMemory:
     """A whole run in this process, through the real ClientApp and loop."""
 
-    def __init__(self, folder, *, out=None, mods=None, **settings):
+    def __init__(self, folder, *, out=None, mods=None, own=None, **settings):
         self.out = out or folder / "out"
         self.parties = share_out(RunSettings(**settings), self.out)
         self.client_settings = {}
@@ -161,7 +161,7 @@ class InMemory:
             self.client_settings[name] = ClientSettings(
                 data=folder / f"{name}.npz",
                 state=self.out / "clients" / name,
-                **self.parties.choices_of(name),
+                **{"train_alone": False} | self.parties.choices_of(name) | (own or {}),
             )
         self.mods = mods or {}
 
@@ -175,7 +175,7 @@ class InMemory:
         """`on_event` hears of the rounds and audits."""
 
         def listen(event):
-            return isinstance(event, Started) or on_event(event)
+            return isinstance(event, Started | Stage) or on_event(event)
 
         settings, held = self.parties.settings, self.parties.holdings
         with open_run(self.out, settings, resume=True, on_event=listen, holdings=held) as run:
@@ -183,6 +183,7 @@ class InMemory:
 
 
 def leaky(folder, *, audit=None, **settings):
+    """A run that its shadow set shows to leak, and whose only remedy is withdrawal."""
     folder.mkdir(exist_ok=True)
     defaults = {
         "data": save_blobs(folder / "data.npz", 1500, noise=0.6),
@@ -190,7 +191,9 @@ def leaky(folder, *, audit=None, **settings):
         "rounds": 120,
         "training": {"batch_size": 128, "momentum": 0.5},
         "optimizer": {"name": "adam", "learning_rate": 0.02},
-        "audit": {"threshold": 0.02, "cycles": 3, "references": 2, "sealed": 0.75} | (audit or {}),
+        "remedy": {"name": "none"},
+        "audit": {"threshold": 0.02, "cycles": 3, "references": 2, "sealed": 0.75, "folds": False}
+        | (audit or {}),
     }
     return InMemory(folder, **defaults | settings)
 

@@ -7,10 +7,10 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from fedsieve.common import posterior
 from fedsieve.common.data import Samples
+from fedsieve.common.membership.calibration import out_of_fold_posteriors
 from fedsieve.common.scores import SCORES, Errors, likelihood_ratio
 from fedsieve.common.settings import AuditSettings
 from fedsieve.server.audit import Shadow, leakage, rates
-from fedsieve.server.audit.calibration import out_of_fold_posteriors
 from fedsieve.server.audit.evidence import Evidence
 from fedsieve.server.audit.figures import calibration_error
 from fedsieve.server.audit.prior import estimate_prior

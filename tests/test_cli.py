@@ -29,7 +29,8 @@ clients = 3
 rounds = 100
 training = { batch-size = 128, momentum = 0.5 }
 optimizer = { name = "Adam", learning-rate = 0.02 }
-audit = { threshold = 0.01, cycles = 2, references = 2 }
+audit = { threshold = 0.01, cycles = 2, references = 2, folds = false }
+remedy = { name = "none" }
 network.checkpoint-every = 0.05
 """
 

@@ -34,7 +34,8 @@ clients = {CLIENTS}
 rounds = {ROUNDS}
 training = {{ batch-size = 128, momentum = 0.5 }}
 optimizer = {{ name = "Adam", learning-rate = 0.005 }}
-audit = {{ threshold = 0.01, cycles = {CYCLES}, references = 2 }}
+audit = {{ threshold = 0.01, cycles = {CYCLES}, references = 2, folds = false }}
+remedy = {{ name = "none" }}
 network = {{ deadline = 2, checkpoint-every = 0.3 }}
 """
 

@@ -22,7 +22,8 @@ rounds = {rounds}
 max-faulty = {faulty}
 training = {{ batch-size = 64, local-steps = {steps}, momentum = 0 }}
 optimizer = {{ name = "{optimizer}", learning-rate = {rate}, schedule = "constant" }}
-audit = {{ threshold = 0.01, cycles = 2, references = 2 }}
+audit = {{ threshold = 0.01, cycles = 2, references = 2, folds = false }}
+remedy = {{ name = "none" }}
 network = {{ deadline = 600, join-wait = 1200, checkpoint-every = 600 }}
 """
 

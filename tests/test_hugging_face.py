@@ -44,7 +44,7 @@ def attacked(folder, task, lines, rate, **settings):
         data=folder / "data.txt",
         clients=4,
         optimizer={"name": "Adam", "learning_rate": rate, "options": {"betas": [0.5, 0.99]}},
-        audit={"cycles": 1, "references": 2},
+        audit={"cycles": 1, "references": 2, "folds": False},
         **settings,
     ).run()
 

@@ -96,7 +96,7 @@ def test_data_on_disk_gives_the_same_model_as_data_in_memory(
     def trained(name):
         (tmp_path / name).mkdir()
         data = save_blobs(tmp_path / name / "data.npz", 1500, noise=0.6)
-        audit = {"cycles": 2, "references": 2, "threshold": 0.001}
+        audit = {"cycles": 2, "references": 2, "threshold": 0.001, "folds": False}
         run = InMemory(tmp_path / name, data=data, rounds=150, audit=audit)
         assert len(run.run().audits) == 2
         return run.parties.holdings.test.x, load_file(run.out / "unreleased.safetensors")

@@ -11,7 +11,8 @@ from safetensors.numpy import load_file
 from support import blobs, leaky, save_blobs, withdrawn_at
 
 from fedsieve.client.exposure import Exposure
-from fedsieve.common.protocol.messages import ClientCounts, note_of
+from fedsieve.common.protocol.messages import note_of
+from fedsieve.common.protocol.notes import ClientCounts
 from fedsieve.server import MemoryGrid
 
 pytestmark = pytest.mark.usefixtures("fewer_resamples")

@@ -13,12 +13,13 @@ from torch import nn
 from fedsieve.common.data import Samples
 from fedsieve.common.errors import InputError
 from fedsieve.common.learner import Assignment, Learner
-from fedsieve.common.protocol.messages import JOIN, ClientCounts, note_of, pack
+from fedsieve.common.optimizers.building import optimizer_for, take_step
+from fedsieve.common.protocol.messages import JOIN, note_of, pack
+from fedsieve.common.protocol.notes import ClientCounts
 from fedsieve.common.protocol.weights import FlatModel
 from fedsieve.common.settings import AuditedSettings
 from fedsieve.common.task import privacy
 from fedsieve.server import MemoryGrid
-from fedsieve.server.strategy.optimizer import optimizer_for, take_step
 
 pytestmark = pytest.mark.usefixtures("fewer_resamples")
 

@@ -14,9 +14,9 @@ from fedsieve.client import reply_with_gradient
 from fedsieve.common.data import Samples
 from fedsieve.common.errors import RunError
 from fedsieve.common.learner import Learner
+from fedsieve.common.optimizers.building import build_optimizer
 from fedsieve.common.settings import OptimizerSettings, Recipe
 from fedsieve.server import MemoryGrid, Rank, Sieve, Threshold, TrustedGradient
-from fedsieve.server.strategy.optimizer import build_optimizer
 
 RAW = Recipe(momentum=0, batch_size=16)
 

@@ -10,8 +10,8 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from fedsieve.common.data import Samples, Schema
 from fedsieve.common.settings import Method
+from fedsieve.common.task.alone import train_alone
 from fedsieve.common.task.building import task_for
-from fedsieve.server.audit.references import train_alone
 
 REFERENCES = 16
 

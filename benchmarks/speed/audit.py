@@ -14,8 +14,8 @@ from timing import TRAIN
 from fedsieve import api
 from fedsieve.common.data import Samples, Schema, read_dataset
 from fedsieve.common.settings import AuditedSettings
+from fedsieve.common.task.alone import train_alone
 from fedsieve.common.task.building import task_for
-from fedsieve.server.audit.references import train_alone
 
 MEMBERS = 3000
 RECIPE = {"model": "mlp", "training": {"batch_size": 80}}

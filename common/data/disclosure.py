@@ -20,7 +20,7 @@ FEWEST_SHARING, _USUAL_SHARING = 5, 20
 # Where most values are rare, a somewhat commoner one may be just a person who comes often.
 _SHARE_AMONG_RARE = 0.05
 # With several values in each, no bucket confirms a guess at one.
-_VALUES_PER_BUCKET, _BUCKETS = 4, (8, 256)
+_VALUES_PER_BUCKET, FEWEST_BUCKETS, _MOST_BUCKETS = 4, 8, 256
 _ITEM = re.compile(r"item|movie|film|product|song|track|book|article|game|video")
 
 Owners = NDArray[np.integer[Any]]
@@ -103,7 +103,8 @@ def _folded(name: str, data: Dataset, owners: Owners, personal: bool) -> Column:
     named = [] if personal else sorted(common, key=lambda v: -counts[v])[:MAX_CATEGORIES]
     if not (rare := len(counts) - len(named)):
         return Column(name=name, kind="category", categories=sorted(named))
-    buckets = int(np.clip(1 << (rare // (2 * _VALUES_PER_BUCKET)).bit_length(), *_BUCKETS))
+    buckets = 1 << (rare // (2 * _VALUES_PER_BUCKET)).bit_length()
+    buckets = int(np.clip(buckets, FEWEST_BUCKETS, _MOST_BUCKETS))
     return Column(name=name, kind="category", categories=sorted(named), buckets=buckets)
 
 

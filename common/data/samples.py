@@ -90,6 +90,8 @@ class Samples:
         return type(self)(self.x[chosen], self.y[chosen], self.ids[chosen], users, records)
 
     def __add__(self, other: Self) -> Self:
+        if not other:
+            return self
         users = None if self.users is None else np.append(self.users, other.keys)
         y, ids = np.concatenate([self.y, other.y]), np.append(self.ids, other.ids)
         records = joined_records(self.records, other.records, (len(self), len(other)))

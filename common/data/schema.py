@@ -1,4 +1,4 @@
-"""How every party encodes its data. It is fitted on the server's data, never on a client's."""
+"""How every party encodes its data."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -73,18 +73,22 @@ class Schema(BaseModel, frozen=True):
         settings: SchemaSettings | None = None,
         *,
         shared: bool = True,
+        partial: bool = False,
     ) -> Self:
         """`labels` are all that may occur, unless the settings list the classes.
 
-        One that is `shared` with others holds no rare or identifying value.
+        One that is `shared` with others holds no rare or identifying value. A `partial` one is
+        to be merged with others, so it may have a single class.
         """
         settings = settings or SchemaSettings()
         if settings.own_task:
-            return cls(classes=[], shape=(1,), mean=[0], scale=[1], limit=None, is_opaque=True)
-        classes = _classes(data, settings.classes or labels, settings)
+            return cls.opaque()
+        classes = _classes(data, settings.classes or labels, settings, fewest=1 if partial else 2)
         columns, user = _columns(data, settings)
         if shared:
             columns = safe_columns(columns, user, data, settings)
+            if settings.model in ("auto", "factors") and _has_items(columns, user):
+                columns = [column for column in columns if column.name != user]
             for name in () if settings.classes else filter(is_identifying, classes):
                 raise InputError(
                     f"{data.source}: the label {name!r} looks like a person's identity, and the "
@@ -115,6 +119,10 @@ class Schema(BaseModel, frozen=True):
             update={"mean": mean, "scale": scale, "target": target, "limit": _MAX_STANDARD_SCORE}
         )
 
+    @classmethod
+    def opaque(cls) -> Self:
+        return cls(classes=[], shape=(1,), mean=[0], scale=[1], limit=None, is_opaque=True)
+
     @property
     def kind(self) -> Kind:
         kinds, (channels, *sides) = (
@@ -129,6 +137,12 @@ class Schema(BaseModel, frozen=True):
     def outputs(self) -> int:
         """How many numbers a model gives for each sample."""
         return len(self.classes) or 1
+
+    @property
+    def recommends(self) -> bool:
+        """Whether there are users and items, and the user is no feature."""
+        is_feature = self.user in [column.name for column in self.columns]
+        return _has_items(self.columns, self.user) and not is_feature
 
     @property
     def id_buckets(self) -> list[int]:
@@ -161,7 +175,11 @@ class Schema(BaseModel, frozen=True):
             y = y.astype(np.int64)
         elif not self.classes:
             y = ((y - self.target[0]) / self.target[1]).astype(np.float32)
-        return Samples.of(x, y, self._users(data), data.records)
+        return Samples.of(x, y, self.users(data), data.records)
+
+    def no_samples(self) -> Samples:
+        x, none = np.zeros((0, *self.shape), np.float32), np.zeros(0, np.int64)
+        return Samples(x, none, none, none if self.user else None)
 
     def difference(self, data: Dataset) -> str | None:
         """How the data's layout differs from this schema, in words that quote no sample."""
@@ -203,7 +221,7 @@ class Schema(BaseModel, frozen=True):
                 )
         return labels.spread([place[label] if place else float(label) for label in labels.values])
 
-    def _users(self, data: Dataset) -> Ids | None:
+    def users(self, data: Dataset) -> Ids | None:
         if not self.user:
             return None
         if self.user not in data.columns:
@@ -214,14 +232,20 @@ class Schema(BaseModel, frozen=True):
         return cells.spread(hashes(self._spell_id(name).encode() for name in cells.values))
 
 
-def _classes(data: Dataset, labels: Iterable[str | int], settings: SchemaSettings) -> list[str]:
-    names = sorted({canonical(str(name)) for name in labels}, key=_naturally)
+def _has_items(columns: Sequence[Column], user: str | None) -> bool:
+    return bool(user) and any(column.kind == "id" and column.name != user for column in columns)
+
+
+def _classes(
+    data: Dataset, labels: Iterable[str | int], settings: SchemaSettings, fewest: int
+) -> list[str]:
+    names = sorted({canonical(str(name)) for name in labels}, key=naturally)
     amounts = len(names) > 2 and not settings.classes and all(map(is_number, names))
     whole = all(name.lstrip("-").isdigit() for name in names) and len(names) <= MAX_CLASSES
     if settings.task == "regression" or (settings.task == "auto" and amounts and not whole):
         return []
     is_told = settings.task == "classification" or settings.classes
-    if len(names) < 2 or (len(names) > MAX_CLASSES and not is_told):
+    if len(names) < fewest or (len(names) > MAX_CLASSES and not is_told):
         raise InputError(
             f"{data.source}: the labels take {len(names)} different values; a classifier "
             f"needs 2 to {MAX_CLASSES}. Is the right column the label? For more classes, set "
@@ -238,7 +262,7 @@ def _columns(data: Dataset, settings: SchemaSettings) -> tuple[list[Column], str
         raise InputError(f"{data.source} has no column {name!r}, which the settings name")
     takes_ids = settings.model in ("auto", "factors")
     # A model from elsewhere takes them in the file's order.
-    names = sorted(data.columns, key=_naturally) if settings.standardise else data.columns
+    names = sorted(data.columns, key=naturally) if settings.standardise else data.columns
     fitted = (Column.fit(name, data, kinds.get(name), takes_ids) for name in names if name != user)
     columns = [column for column in fitted if column]
     ids = [column.name for column in columns if column.kind == "id"]
@@ -286,7 +310,7 @@ def _standardisation(
     return mean.tolist(), scale.tolist()
 
 
-def _naturally(name: str) -> tuple[int, str]:
+def naturally(name: str) -> tuple[int, str]:
     return (len(name) if name.isdigit() else 10**6), name
 
 

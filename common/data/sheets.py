@@ -127,7 +127,7 @@ def _plain(text: str) -> str:
 
 
 SHEETS = {
-    **dict.fromkeys((".csv", ".tsv", ".txt"), read_delimited),
+    **dict.fromkeys((".csv", ".tsv", ".txt", ".data"), read_delimited),
     **dict.fromkeys((".jsonl", ".ndjson"), read_json_lines),
     ".parquet": read_parquet,
     ".xlsx": read_workbook,

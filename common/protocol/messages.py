@@ -4,27 +4,25 @@ import io
 import math
 from collections.abc import Mapping
 from functools import lru_cache
-from importlib.metadata import version
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.common.constant import SType
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic import BaseModel, Field
 
-from fedsieve.common.data import Schema
 from fedsieve.common.protocol.weights import Layout
-from fedsieve.common.scores import distribution_error, likelihood_ratio
 from fedsieve.common.storage.files import Arrays, Note
 from fedsieve.common.transport.buffers import gathered
 
-VERSION = version("fedsieve")
-
 TRAIN = "train"
+SURVEY = "query.survey"
 JOIN = "query.join"
 REVISE = "query.revise"
+CALIBRATE = "query.calibrate"
 ASSESS = "query.assess"
+RELEASE = "query.release"
 CHECKPOINT = "query.checkpoint"
 
 # Error codes, above Flower's own.
@@ -32,75 +30,17 @@ MISMATCH = 100
 NOT_READY = 101
 LACKS_FROZEN = 102
 
+MAX_FOLD_MODELS = 16
+
 RunId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]  # it names a folder at the client
-Count = Annotated[int, Field(ge=0, lt=2**40)]
-ClientScore = Literal["ratio", "difference"]
 
 Setback = Literal["suspect", "rejected", "late"]
 """Why a client's last gradient was not used. The next `train` message tells it, under `NOTICE`."""
 NOTICE = "notice"
 RUN_KEY = "fedsieve-run"
 """Names the run, in the config that an app's own Strategy sends."""
-
-CLIENT_SCORES = {"ratio": likelihood_ratio, "difference": distribution_error}
-
-
-class Versioned(BaseModel):
-    """The part of an offer that every release can read."""
-
-    version: str = VERSION
-
-
-class Offer(Versioned):
-    """What a client must agree with to join. It describes the task, and holds no code.
-
-    A client that cannot build some frozen weights itself answers with the error `LACKS_FROZEN`, and
-    a 0 or 1 for each. It is then offered the run again, with those that it lacks as its arrays.
-    """
-
-    run: RunId
-    model: str
-    loss: str = "auto"
-    tensors: dict[str, str]
-    data_schema: Schema
-    frozen: dict[str, str] = {}
-    """The hash of each frozen weight."""
-
-
-class Revision(BaseModel):
-    """A change of membership. Number 0 plants shadow samples; number c comes before cycle c.
-
-    Its arrays are `admit/*` (shadow samples), `withdraw` (keys of planted samples) and
-    `withdraw-records` (hashes of shadow samples that it may own). Where the client is to score its
-    own samples, they also hold the weights `trained/*` and `reference-I/*`, `seen/*` (which
-    references saw its planted samples) and `calibration/*`. An `assess` message has the same form,
-    and only scores.
-    """
-
-    run: RunId
-    number: NonNegativeInt
-    share: float = Field(0, ge=0, le=1)
-    references: NonNegativeInt = 0
-    score: ClientScore = "ratio"
-
-
-class Checkpoint(BaseModel):
-    """Asks a client to store its momentum, because the server is about to store its state."""
-
-    run: RunId
-
-
-class ClientCounts(BaseModel):
-    """All that a client tells of its data: counts, a share, and the planted samples it withdrew."""
-
-    samples: Count
-    withdrawn: list[Count] = Field(max_length=100)
-    """How many of its own samples each revision so far has withdrawn."""
-    unknown: Count = 0
-    """How many of its samples it does not train on, since they are new to its ledger."""
-    withdrawn_shadow: list[Annotated[int, Field(ge=-(2**63), lt=2**63)]] = []
-    found: float | None = Field(None, ge=0, le=1)
-    """The share of its own samples that the attack finds, in reply to `assess`."""
+FOLD_KEY = "fedsieve-fold"
+"""Likewise for a fold model: its number and how many folds a repeat has, as JSON."""
 
 
 Packed = Mapping[str, NDArray[Any] | list[NDArray[Any]]]

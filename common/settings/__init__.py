@@ -23,6 +23,7 @@ from fedsieve.common.settings.sections import (
     Recipe,
     RuleSettings,
     Statistic,
+    Treatment,
     default_max_faulty,
 )
 
@@ -47,6 +48,7 @@ __all__ = [
     "SchemaSettings",
     "ServerSettings",
     "Statistic",
+    "Treatment",
     "default_max_faulty",
     "load_settings",
     "merged",

@@ -77,6 +77,10 @@ class ClientSettings(PartySettings, DeviceSettings, BudgetSettings):
     data: Input
     state: Path
     only_samples: list[NonNegativeInt] | None = None
+    join_folds: bool = True
+    train_alone: bool = True
+    holdout_key: str | None = None
+    earlier_states: list[Path] = []
 
 
 class ClientProcessSettings(ClientSettings):
@@ -122,6 +126,8 @@ class ServerSettings(AuditedSettings):
     clients: int = Field(5, ge=1, le=MAX_CLIENTS)
     clients_per_round: PositiveInt | None = None
     max_faulty: NonNegativeInt | None = None
+    init: Input | None = None
+    public_weights: bool = False
     strategy: str = "trusted-gradient"
     rule: RuleSettings = RuleSettings()
     network: NetworkSettings = NetworkSettings()
@@ -134,6 +140,12 @@ class ServerSettings(AuditedSettings):
     @property
     def quorum(self) -> int:
         return 2 * self.faulty + 1
+
+    def without(self, absent: int) -> Self:
+        """For a training that so many clients take no part in. f falls if the quorum must."""
+        clients = max(1, self.clients - absent)
+        faulty = min(self.faulty, (clients - 1) // 2)
+        return self.model_copy(update={"clients": clients, "max_faulty": faulty})
 
     @model_validator(mode="after")
     def _can_reach_the_quorum(self) -> Self:

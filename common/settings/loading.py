@@ -13,7 +13,7 @@ from fedsieve.common.errors import InputError
 from fedsieve.common.settings.sections import Section
 
 S = TypeVar("S", bound=Section)
-_PATHS = {"data", "shadow", "test", "state", "targets", "members"}
+_PATHS = {"data", "shadow", "test", "state", "targets", "members", "init"}
 
 
 def load_settings(
@@ -55,7 +55,7 @@ def _normalised(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     for key, value in table.items():
         if isinstance(value, dict):
             value = value if key == "columns" else _normalised(value, folder)
-        elif key == "data" and isinstance(value, list):
+        elif key in ("data", "earlier_states") and isinstance(value, list):
             value = [folder / Path(str(path)).expanduser() for path in value]
         elif isinstance(value, list):
             value = [_normalised(v, folder) if isinstance(v, dict) else v for v in value]

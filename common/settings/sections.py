@@ -64,6 +64,20 @@ class PrivateRecipe(Recipe):
     max_grad_norm: PositiveFloat = 1
 
 
+class Treatment(Section):
+    """How a party limits what any one of its samples can do to the model."""
+
+    bound: NonNegativeFloat = 0
+    """Each sample's gradient is scaled by its label's probability, to this power."""
+    warm_up: NonNegativeInt = 0
+    """The rounds over which `bound` grows to its value. At first, every label is improbable."""
+    clip: NonNegativeFloat = 0
+    """Each sample's gradient is shortened to this length, and each user counts once."""
+    class_weights: list[PositiveFloat] = []
+    fair_size: NonNegativeInt = 0
+    """A party with fewer samples repeats them more often, so it shortens its gradient to match."""
+
+
 class OptimizerSettings(Section):
     name: str = "SGD"
     learning_rate: PositiveFloat = 0.3
@@ -95,7 +109,9 @@ class AuditSettings(Section):
     tail: float = Field(0.04, gt=0.01, le=1)
     statistic: Statistic = "mean"
     confidence: float = Field(0.95, ge=0.5, le=0.999)
-    cycles: int = Field(4, ge=1, le=20)
+    cycles: int = Field(8, ge=1, le=20)
+    holdout: float = Field(0.2, ge=0, le=0.5)
+    folds: bool = True
     membership: Literal["planted", "given", "unknown"] = "planted"
     plant: Share = 0.5
     sealed: float = Field(0.9, gt=0, le=1)
@@ -121,9 +137,9 @@ class AuditSettings(Section):
 
 
 class RemedySettings(Section):
-    """A change to training, from the start or once `after` audits have failed."""
+    """A change to training. One that is named starts once `after` audits have failed."""
 
-    name: Literal["none", "sgld", "dp-sgd"] = "none"
+    name: Literal["auto", "none", "sgld", "dp-sgd"] = "auto"
     after: NonNegativeInt = 0
     temperature: PositiveFloat = 1e-5
     noise_multiplier: PositiveFloat = 1
@@ -132,7 +148,8 @@ class RemedySettings(Section):
 
     @model_validator(mode="after")
     def _is_named(self) -> Self:
-        if self.name == "none" and self.model_dump(exclude_defaults=True):
+        given = self.model_dump(exclude={"name"}, exclude_defaults=True)
+        if self.name in ("auto", "none") and given:
             raise ValueError("give its name too: sgld or dp-sgd")
         return self
 
@@ -148,6 +165,9 @@ class Method(Section):
     recipe: PrivateRecipe
     optimizer: OptimizerSettings
     temperature: float
+    treatment: Treatment = Treatment()
+    noise: float = 0
+    """The standard deviation of what the server adds to each round's gradient."""
 
 
 class NetworkSettings(Section):

@@ -1,19 +1,41 @@
 """A trained model as a safetensors file, whose tensors are its `state_dict`."""
 
+import json
 import re
 from pathlib import Path
+from typing import Literal
 
 import torch
 from pydantic import BaseModel
 from torch import nn
 
+from fedsieve.common.data import Schema
 from fedsieve.common.errors import InputError
 from fedsieve.common.protocol.weights import as_array
 from fedsieve.common.storage.files import Arrays, encode_stored
 
+RunVerdict = Literal["passed", "leaking", "inconclusive", "skipped"]
+RELEASED = ("passed", "skipped")
+MODEL = "model.safetensors"
 
-def encode_model(note: BaseModel, model: nn.Module) -> bytes:
-    return encode_stored(note, weights_of(model))
+
+class ModelNote(BaseModel):
+    """What a model file says of itself."""
+
+    model: str
+    data_schema: Schema
+    verdict: RunVerdict
+    spared_holdouts: bool = False
+    """Whether these weights, and all that they came from, never saw the clients' holdouts."""
+
+
+def encode_model(note: ModelNote, model: nn.Module) -> bytes:
+    """The same bytes on every machine. safetensors itself writes its metadata in any order."""
+    content = encode_stored(note, weights_of(model))
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8:end]), sort_keys=True).encode()
+    header += b" " * (-len(header) % 8)
+    return b"".join([len(header).to_bytes(8, "little"), header, memoryview(content)[end:]])
 
 
 def weights_of(model: nn.Module) -> Arrays:

@@ -114,6 +114,10 @@ class Task:
         """How many there are."""
         return int(samples.y.max()) + 1
 
+    def joint_length(self, counts: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        """How long the sum of so many of one user's gradients may be, if each has length 1."""
+        return counts
+
     def check(self, model: nn.Module, samples: Samples) -> None:
         """Raise `InputError` if the model would run on these samples, but to no purpose."""
 

@@ -34,11 +34,11 @@ class ArrayTask(Task):
         return torch.from_numpy(np.asarray(samples.x[rows])), torch.from_numpy(samples.y[rows])
 
     def losses(self, model: nn.Module, batch: Any) -> Tensor:
-        return self.loss(converted(model(batch[0]), widened), batch[1])
+        return self.loss(converted(self.outputs(model, batch), widened), batch[1])
 
     def errors(self, model: nn.Module, batch: Any) -> Tensor:
         """In float64, where the losses of confident predictions still differ from zero."""
-        outputs, error = model(batch[0]), self.error or self.loss
+        outputs, error = self.outputs(model, batch), self.error or self.loss
         try:
             return error(converted(outputs, lambda part: part.cpu().double()), batch[1].cpu())
         except RuntimeError:  # it holds weights of its own, of the type and device of training
@@ -75,7 +75,7 @@ class SchemaTask(ArrayTask):
         return x, y
 
     def metrics(self, model: nn.Module, batches: Iterable[Any]) -> dict[str, float]:
-        pairs = ((main_output(model(x)).cpu().double(), y.cpu()) for x, y in batches)
+        pairs = ((main_output(self.outputs(model, b)).cpu().double(), b[1].cpu()) for b in batches)
         outputs, labels = map(torch.cat, zip(*pairs, strict=True))
         return usual_metrics(predictions(outputs, self.schema), labels.numpy(), self.schema)
 

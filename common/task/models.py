@@ -67,14 +67,19 @@ class Factors(nn.Module):
         return (biases == 0).all(dim=2).sum(dim=0)
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.with_factors(x)[0]
+
+    def with_factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs, and the sum of each sample's ids' factors."""
         ids, rest = x[:, -self.ids :].long().T, x[:, : -self.ids]
         factors = torch.stack(
             [of(i % _FACTOR_BUCKETS) for of, i in zip(self.factors, ids, strict=True)]
         )
         pairs = (factors.sum(dim=0).square() - factors.square().sum(dim=0)) / 2
         total: Tensor = self.rest(rest if rest.shape[1] else torch.zeros_like(x[:, :1]))
-        total = total + _PAIR_WEIGHT * pairs.view(len(x), -1, _FACTORS).sum(dim=2)
-        return sum((of(i) for of, i in zip(self.biases, ids, strict=True)), total)
+        total = total + _PAIR_WEIGHT * torch.unflatten(pairs, 1, (-1, _FACTORS)).sum(dim=2)
+        biases = (of(i) for of, i in zip(self.biases, ids, strict=True))
+        return sum(biases, total), factors.sum(dim=0)
 
 
 def _dense_size(schema: Schema) -> int:

@@ -26,7 +26,7 @@ _PRESETS: dict[Kind, dict[str, Any]] = {
         "model": "factors",
         "rounds": 300,
         "training": {"batch_size": 256},
-        "optimizer": _adam(0.01, weight_decay=2e-5),
+        "optimizer": _adam(0.02, weight_decay=4e-5),
     },
 }
 # A squared error has no bound on its slope, so plain SGD at the usual rate would diverge.

@@ -42,10 +42,16 @@ def noised(total: Tensor, spread: float) -> Tensor:
     return noise.view(total.shape).to(total.device).mul_(spread).add_(total).to(total.dtype)
 
 
-def clipped_sum(model: nn.Module, losses_of: Losses, rows: Rows, limit: float) -> list[Tensor]:
-    """The sum of these samples' gradients, each shortened to `limit`."""
+def clipped_sum(
+    model: nn.Module,
+    losses_of: Losses,
+    rows: Rows,
+    limit: float,
+    weigh: Callable[[Tensor], Tensor] = torch.ones_like,
+) -> list[Tensor]:
+    """The sum of these samples' gradients, each shortened to `limit` and weighed by its loss."""
     with _clipping(model, losses_of, rows, limit) as (losses, factors):
-        return _gradients(losses @ factors, model)
+        return _gradients(losses @ (factors * weigh(losses.detach())), model)
 
 
 def check_bound(model: nn.Module, losses_of: Losses, count: int) -> None:
@@ -55,9 +61,6 @@ def check_bound(model: nn.Module, losses_of: Losses, count: int) -> None:
     """
     from opacus.validators import ModuleValidator
 
-    for module in model.modules():
-        if getattr(module, "inplace", None) is True:  # it would break Opacus's hooks
-            module.inplace = False  # type: ignore[assignment]
     problems = [str(problem).split(". ")[0] for problem in ModuleValidator.validate(model)]
     rows = np.linspace(0, count - 1, _TRIAL_SAMPLES).astype(np.int64)
     trial = copy_of(model)
@@ -141,6 +144,9 @@ def _clipping(
     """Gives each sample's loss, and the factor that brings its gradient within `limit`."""
     from opacus.grad_sample import GradSampleModuleFastGradientClipping
 
+    for module in model.modules():
+        if getattr(module, "inplace", None) is True:  # it would break Opacus's hooks
+            module.inplace = False  # type: ignore[assignment]
     hooks = GradSampleModuleFastGradientClipping(model, loss_reduction="sum", max_grad_norm=limit)
     try:
         with warnings.catch_warnings(action="ignore"):  # torch remarks on Opacus's hooks

@@ -9,12 +9,12 @@ from torch import nn
 
 from fedsieve.common.data import Samples
 from fedsieve.common.data.samples import Ids
+from fedsieve.common.membership.calibration import Bins, out_of_fold_posteriors, posteriors
 from fedsieve.common.scores import Floats, Mask
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import AuditSettings
 from fedsieve.common.storage.spreadsheet import write_csv
 from fedsieve.server.audit import figures
-from fedsieve.server.audit.calibration import Bins, out_of_fold_posteriors, posteriors
 from fedsieve.server.audit.evidence import Evidence
 from fedsieve.server.audit.leakage import Gauge, all_statistics
 from fedsieve.server.audit.prior import Estimate, estimate_prior, unmixed, unmixed_figures

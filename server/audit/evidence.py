@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsieve.common.membership.calibration import Bins
 from fedsieve.common.scores import Floats
-from fedsieve.server.audit.calibration import Bins
 
 
 @dataclass(frozen=True)
@@ -33,3 +33,13 @@ class Evidence:
         bins = Bins.of(np.concatenate([self.members, self.others]))
         held = (self.members[self.holders == holder] for holder in np.unique(self.holders))
         return np.stack(list(map(bins.counts, held))), bins.counts(self.others)
+
+
+def pools(holders: int, faulty: int) -> tuple[slice, list[slice]]:
+    """Whom a lower bound rests on, and whom an upper bound may, in order from the least leaky.
+
+    Liars may hide a leak, so every upper bound is without the least leaky. They may also feign
+    one, so it is enough that it holds without the leakiest too.
+    """
+    middle = [slice(faulty, holders - faulty)] if 0 < 2 * faulty < holders else []
+    return slice(holders - faulty), [slice(faulty, None), *middle]

@@ -21,6 +21,8 @@ class ClassFigures(BaseModel):
     auc: Interval
     true_positives: float
     """At the cut that gives 1% false positives over all classes."""
+    false_positives: float | None = None
+    """This class's own, at that cut. A hard class has many of both, without leaking more."""
 
 
 class Figures(BaseModel):
@@ -84,5 +86,6 @@ def by_class(
                 leakage=leakage[inside | outside].mean(),
                 auc=auc(scores[inside], scores[outside], confidence),
                 true_positives=caught[inside].mean(),
+                false_positives=caught[outside].mean(),
             )
     return found

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
+from fedsieve.common.membership.calibration import calibrate
 from fedsieve.common.scores import Floats
 from fedsieve.common.settings import Statistic
-from fedsieve.server.audit.calibration import calibrate
 
 Counts = NDArray[Any]
 """Samples per score bin."""
@@ -107,16 +107,15 @@ def _quantile(
     return float(np.quantile([measure(*counts) for counts in resamples], confidence))
 
 
-def without_holders(by_holder: Counts, others: Counts, faulty: int, *, leakiest: bool) -> Counts:
-    """The members' counts, less the `faulty` holders whose samples leak the most, or the least.
+def without_holders(by_holder: Counts, others: Counts, kept: slice) -> Counts:
+    """The members' counts at the holders who are `kept`, in order from the least leaky.
 
     `by_holder` has a row of counts per holder. Holders are ranked at every cut between bins, and
     the cut that then tells members from others best decides.
     """
     above = np.cumsum(by_holder[:, ::-1], axis=1)
     sizes = by_holder.sum(axis=1)
-    rates = above / sizes[:, None]
-    kept = np.argsort(-rates if leakiest else rates, axis=0, kind="stable")[faulty:]
-    true_positives = np.take_along_axis(above, kept, axis=0).sum(axis=0) / sizes[kept].sum(axis=0)
+    rows = np.argsort(above / sizes[:, None], axis=0, kind="stable")[kept]
+    true_positives = np.take_along_axis(above, rows, axis=0).sum(axis=0) / sizes[rows].sum(axis=0)
     best_cut = np.argmax(true_positives - np.cumsum(others[::-1]) / others.sum())
-    return np.asarray(by_holder[kept[:, best_cut]].sum(axis=0))
+    return np.asarray(by_holder[rows[:, best_cut]].sum(axis=0))

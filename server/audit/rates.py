@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from scipy.special import ndtri
 
 from fedsieve.common.scores import Floats, share_below
-from fedsieve.server.audit.evidence import Evidence
+from fedsieve.server.audit.evidence import Evidence, pools
 
 TAIL = 0.01
 """The false-positive rate at which the verdict judges the true-positive rate."""
@@ -77,9 +77,11 @@ def tail_without_holders(
     _, holder = np.unique(evidence.holders, return_inverse=True)
     caught = members > cut_at(others, TAIL)
     order = np.argsort(np.bincount(holder, caught) / np.bincount(holder), kind="stable")
-    worst, best = (
-        true_positives(members[np.isin(holder, kept)], others, TAIL, confidence, rng)
-        for kept in (order[faulty:], order[: len(order) - faulty])
+    lowest, highest = pools(len(order), faulty)
+    best, *worst = (
+        true_positives(members[np.isin(holder, order[kept])], others, TAIL, confidence, rng)
+        for kept in (lowest, *highest)
     )
-    value = float(caught.mean())
-    return Interval(value=value, lower=min(value, best.lower), upper=max(value, worst.upper))
+    upper = min(bounds.upper for bounds in worst)
+    value = min(float(caught.mean()), upper)
+    return Interval(value=value, lower=min(value, best.lower), upper=upper)

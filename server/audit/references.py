@@ -16,19 +16,17 @@ from torch import nn
 
 from fedsieve.common.data import Samples, Schema
 from fedsieve.common.errors import RunError
-from fedsieve.common.learner import Assignment, Learner
-from fedsieve.common.protocol.messages import VERSION
+from fedsieve.common.protocol.notes import VERSION
 from fedsieve.common.protocol.weights import CHANGING, FlatModel
 from fedsieve.common.scores import Floats
 from fedsieve.common.settings import Method
 from fedsieve.common.storage.files import Arrays, encode_stored, read_stored, write_atomically
 from fedsieve.common.task import Task
-from fedsieve.common.task.building import build_model, task_for
+from fedsieve.common.task.alone import moments_of, train_alone
+from fedsieve.common.task.building import build_like, build_model, task_for
 from fedsieve.common.task.devices import seeded
 from fedsieve.common.task.evaluation import TrainingSet, errors_of
-from fedsieve.server.strategy.optimizer import learning_rate, optimizer_for, take_step
 
-_MOMENTS = 10
 _TRIAL_SAMPLES = 8
 
 
@@ -69,6 +67,8 @@ class References:
     base: nn.Module | None = None
     """The model whose frozen weights they share."""
     own_training: OwnTraining | None = None
+    start: Arrays | None = None
+    """Public weights that they start from, as the audited model did."""
 
     def task(self, error: str = "loss") -> Task:
         return task_for(self.schema, self.method.model, self.method.loss, error)
@@ -105,11 +105,9 @@ class References:
         return arrays
 
     def _new_model(self, name: str) -> nn.Module:
-        model = build_model(self.task(), self.method.seed, name, device=self.method.device)
-        for own, shared in zip(model.parameters(), (self.base or model).parameters(), strict=True):
-            if not own.requires_grad:
-                own.data = shared.data
-        return model
+        if self.base is None:
+            return build_model(self.task(), self.method.seed, name, device=self.method.device)
+        return build_like(self.base, self.task(), self.method.seed, name, start=self.start or {})
 
     def _train(self, method: Method, samples: Samples, name: str) -> Iterator[nn.Module]:
         model, task = self._new_model(name), self.task()
@@ -155,37 +153,11 @@ class References:
         return self.method.model_copy(update={"recipe": recipe.model_copy(update=scaled)})
 
 
-def train_alone(
-    method: Method, task: Task, samples: Samples, name: str, model: nn.Module | None = None
-) -> Iterator[nn.Module]:
-    """Train as a federation of one client would. Gives the model at moments up to its end."""
-    model = model or build_model(task, method.seed, name, device=method.device)
-    learner = Learner(model, samples, name=name, task=task)
-    optimizer, schedule = optimizer_for(model, method, name)
-    moments = _moments(method.rounds)
-    recipe, gradient = method.recipe.model_dump(), None
-    for number in range(1, method.rounds + 1):
-        work = Assignment.model_construct(
-            **recipe, seed=method.seed, round=number, learning_rate=learning_rate(optimizer)
-        )
-        start = learner.flat.export(["trainable"] if work.local_steps > 1 else [])
-        gradient = learner.gradient(work, gradient)
-        learner.flat.load(start)  # local steps have moved the weights
-        take_step(optimizer, learner.flat, gradient.clone())
-        schedule.step()
-        if number in moments:
-            yield model
-
-
 def _train_as_told(
     train: OwnTraining, method: Method, data: TrainingSet, name: str, model: nn.Module
 ) -> Iterator[nn.Module]:
     for number in range(1, method.rounds + 1):
         with seeded(method.seed, name, number):
             train(model.train(), data)
-        if number in _moments(method.rounds):
+        if number in moments_of(method.rounds):
             yield model
-
-
-def _moments(rounds: int) -> set[int]:
-    return {math.ceil(rounds * (i + 1) / _MOMENTS) for i in range(_MOMENTS)}

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsieve.common.data import Samples
+from fedsieve.common.data import Samples, Schema
 from fedsieve.common.scores import Mask
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import AuditSettings
@@ -45,6 +45,11 @@ class Shadow:
             for part in (sealed, ~sealed):
                 member[part] = _random_share(rng, int(part.sum()), settings.plant)
         return cls(samples, rows, sealed, member, np.full(count, NOBODY))
+
+    @classmethod
+    def empty(cls, schema: Schema) -> Self:
+        none = np.zeros(0, dtype=np.int64)
+        return cls(schema.no_samples(), none, none > 0, none > 0, none)
 
     @property
     def keys(self) -> NDArray[np.int64]:

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from scipy.special import ndtri
 
 from fedsieve.common.settings import AuditSettings, Statistic
-from fedsieve.server.audit.evidence import Evidence
+from fedsieve.server.audit.evidence import Evidence, pools
 from fedsieve.server.audit.figures import Figures
 from fedsieve.server.audit.leakage import Gauge, advantage, chance_advantage, without_holders
 from fedsieve.server.audit.rates import TAIL, Interval, tail_without_holders
@@ -57,6 +57,11 @@ class AuditReport(Figures, BaseModel):
     target_statistics: dict[str, float] = {}
 
     @property
+    def shows_a_leak(self) -> bool:
+        """Beyond chance, and beyond what f holders could feign. It may be within the limits."""
+        return bool(self.lower) or (self.tail is not None and self.tail.lower > TAIL)
+
+    @property
     def calls_for_retraining(self) -> bool:
         tail = self.tail is not None and self.tail.lower > TAIL
         return self.verdict != "passed" and (tail or (self.leakage or 0) > (self.chance or 0))
@@ -81,13 +86,14 @@ def bound_leakage(
     by_holder, outside = evidence.counts()
     gauge, confidence = Gauge(prior, settings.statistic, rng), per_audit_confidence(settings)
     inside = by_holder.sum(axis=0)
-    leakage = gauge.measure(inside, outside)
-    worst = without_holders(by_holder, outside, faulty, leakiest=False)
-    best = without_holders(by_holder, outside, faulty, leakiest=True)
+    lowest, highest = pools(len(by_holder), faulty)
+    best, *worst = (without_holders(by_holder, outside, kept) for kept in (lowest, *highest))
+    upper = min(gauge.upper(counts, outside, confidence) for counts in worst)
+    leakage = min(gauge.measure(inside, outside), upper)
     return Bounds(
         leakage=leakage,
         lower=min(leakage, gauge.lower(best, outside, confidence)),
-        upper=max(leakage, gauge.upper(worst, outside, confidence)),
+        upper=upper,
         chance=gauge.chance(inside, outside, settings.confidence),
         tail=tail_without_holders(evidence, faulty=faulty, confidence=confidence, rng=rng),
         exposed=max(0, advantage(best, outside) - chance_advantage(best, outside)),
@@ -130,7 +136,7 @@ def judge(bounds: Bounds, sealed: int, prior: float, settings: AuditSettings) ->
         )
         report.reason = (
             f"leakage is within chance, but showing it to be under the limits takes about "
-            f"{report.needed} sealed samples, not {sealed}"
+            f"{report.needed} samples, not {sealed}"
         )
     return report
 

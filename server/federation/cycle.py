@@ -3,26 +3,29 @@
 import copy
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from flwr.app import ConfigRecord
 from torch import nn
 
+from fedsieve.common.optimizers.building import optimizer_for
 from fedsieve.common.plugins import resolve
 from fedsieve.common.protocol.messages import record_of
 from fedsieve.common.protocol.weights import changing_state, copy_of
 from fedsieve.common.seeds import derive_seed
-from fedsieve.common.settings import ServerSettings
+from fedsieve.common.settings import Method, ServerSettings
 from fedsieve.common.storage.model_file import weights_of
-from fedsieve.common.task.building import build_model, task_for
+from fedsieve.common.task import Task
 from fedsieve.common.task.evaluation import metrics_of
-from fedsieve.common.task.rehearsal import rehearse
+from fedsieve.common.task.quality import Quality
+from fedsieve.common.task.recommender import RecommenderTask
 from fedsieve.server.federation.roster import Roster
 from fedsieve.server.grids.base import is_absence
 from fedsieve.server.rules.named import build_rule
 from fedsieve.server.run.holdings import Holdings
 from fedsieve.server.run.records import RoundLine
-from fedsieve.server.strategy.optimizer import optimizer_for
 from fedsieve.server.strategy.trusted_gradient import TrustedGradient
 
 log = logging.getLogger(__name__)
@@ -32,37 +35,65 @@ _DRAWS_SPAN = 0.2
 """The share of the rounds, at the end, over which the draws of θ₀ are spread."""
 
 
+@dataclass(frozen=True)
+class Training:
+    """What to train, and how. `settings` count only the clients who take part."""
+
+    settings: ServerSettings
+    holdings: Holdings
+    method: Method
+    task: Task
+    model: nn.Module
+    run: str
+    cycle: int
+    folds: Sequence[int] = ()
+    """For fold models, their numbers. Several are one ModuleList."""
+    fold_count: int = 4
+
+    @property
+    def fold_keys(self) -> dict[str, Any]:
+        """As an `Assignment` has them."""
+        return {"folds": list(self.folds), "fold_count": self.fold_count} if self.folds else {}
+
+
 class Cycle(ABC):
     """A new one has a new model, optimizer and anchor momentum: going on would not forget."""
 
     can_pause = True
     """Whether it can be resumed from any round, and not only from its start or end."""
 
-    def __init__(self, settings: ServerSettings, holdings: Holdings) -> None:
-        self.task = task_for(holdings.schema, settings.model, settings.loss)
-        self.model = build_model(self.task, holdings.setup.secret, device=settings.device)
-        rehearse(self.task, self.model, holdings.test, settings.training.batch_size)
-        self._settings = settings
-        self._test = holdings.test
+    def __init__(self, training: Training) -> None:
+        self.training = training
+        self.model = training.model
+        self.rounds = training.method.rounds
+        self._settings = training.settings
         self._earlier_draws: list[dict[str, Any]] = []
-        draws = settings.audit.draws
-        gap = max(1, int(_DRAWS_SPAN * settings.rounds / draws))
-        self._draw_rounds = {settings.rounds - gap * index for index in range(1, draws)}
+        draws = 1 if training.folds else training.settings.audit.draws
+        gap = max(1, int(_DRAWS_SPAN * self.rounds / draws))
+        self._draw_rounds = {self.rounds - gap * index for index in range(1, draws)}
 
     def play(self, number: int, roster: Roster) -> RoundLine:
-        line, rounds = self._train(number, roster), self._settings.rounds
+        line, test = self._train(number, roster), self.training.holdings.test
         if number in self._draw_rounds:
             self._earlier_draws.append(copy.deepcopy(changing_state(self.model)))
-        if (rounds - number) % max(1, rounds // _EVALUATIONS):
+        is_due = (self.rounds - number) % max(1, self.rounds // _EVALUATIONS) == 0
+        if self.training.folds or not test or not is_due:
             return line
-        return RoundLine(**dict(line) | {"metrics": self.metrics()})
+        return RoundLine(**dict(line) | {"metrics": metrics_of(self._tester, self.model, test)})
+
+    def quality(self) -> Quality | None:
+        """On the server's test data."""
+        test = self.training.holdings.test
+        return Quality.measure(self._tester, self.model, test) if test else None
+
+    @property
+    def _tester(self) -> Task:
+        task, history = self.training.task, self.training.holdings.history
+        return replace(task, history=history) if isinstance(task, RecommenderTask) else task
 
     @abstractmethod
     def _train(self, number: int, roster: Roster) -> RoundLine:
         """Run one round, and leave its weights in the model."""
-
-    def metrics(self) -> dict[str, float]:
-        return metrics_of(self.task, self.model, self._test)
 
     def draws(self) -> list[nn.Module]:
         """θ₀: the late checkpoints that were asked for, and the final weights."""
@@ -82,10 +113,11 @@ class Cycle(ABC):
 class GradientCycle(Cycle):
     """With fedsieve's own clients, who send gradients."""
 
-    def __init__(self, settings: ServerSettings, holdings: Holdings, run: str, number: int) -> None:
-        super().__init__(settings, holdings)
-        method = settings.method(number, holdings.setup.secret)
-        optimizer, schedule = optimizer_for(self.model, method, number)
+    def __init__(self, training: Training) -> None:
+        super().__init__(training)
+        settings, method, folds = training.settings, training.method, list(training.folds)
+        name = f"{training.cycle}, fold {folds[0]}" if folds else training.cycle
+        optimizer, schedule = optimizer_for(self.model, method, name)
         asked = settings.clients_per_round or settings.clients
         kind = resolve(settings.strategy, {"trusted-gradient": TrustedGradient}, "strategy")
         self._strategy = kind(
@@ -94,13 +126,14 @@ class GradientCycle(Cycle):
             rule=build_rule(settings.rule, clients=asked, faulty=settings.faulty),
             schedule=schedule,
             recipe=method.recipe,
-            anchor=holdings.anchor,
+            anchor=training.holdings.anchor if len(folds) < 2 else None,
             min_clients=settings.quorum,
             clients_per_round=settings.clients_per_round,
-            task=self.task,
+            task=training.task,
         )
         seed, ttl = derive_seed(settings.seed, "batches"), settings.network.deadline
-        self._config = ConfigRecord({"seed": seed, "cycle": number, "run": run, "ttl": ttl})
+        keys: dict[str, Any] = {"seed": seed, "cycle": training.cycle, "run": training.run, "ttl": ttl}
+        self._config = ConfigRecord(training.fold_keys | keys)
         self._arrays = record_of(weights_of(self.model))
 
     def _train(self, number: int, roster: Roster) -> RoundLine:

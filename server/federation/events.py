@@ -19,6 +19,16 @@ class Started:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """A cycle's model is about to be trained, or its fold models have done another round."""
+
+    cycle: int
+    rounds: int
+    done: int = 0
+    is_folds: bool = False
+
+
+@dataclass(frozen=True)
 class Logged:
     """A line of fedsieve's log, with its `logging` level."""
 
@@ -26,7 +36,7 @@ class Logged:
     text: str
 
 
-Event = Started | RoundLine | CycleAudit | Logged
+Event = Started | Stage | RoundLine | CycleAudit | Logged
 Listener = Callable[[Event], object]
 
 

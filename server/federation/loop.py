@@ -1,5 +1,7 @@
-"""The whole job: train, audit, revise membership and retrain, until there is a verdict."""
+"""The whole job: train, audit, apply a remedy and retrain, until there is a verdict."""
 
+import datetime
+import hashlib
 import logging
 import time
 from pathlib import Path
@@ -9,38 +11,34 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedsieve.common.errors import InputError, RunError
-from fedsieve.common.protocol.messages import CHECKPOINT, Checkpoint, Offer, Revision, pack
+from fedsieve.common.protocol.messages import CHECKPOINT, pack
+from fedsieve.common.protocol.notes import VERSION, Checkpoint, Offer, Revision
 from fedsieve.common.protocol.weights import CHANGING, FlatModel, as_array
-from fedsieve.common.scores import Mask
 from fedsieve.common.settings import ServerSettings
 from fedsieve.common.storage.files import Arrays, encode_stored, read_stored, write_atomically
-from fedsieve.common.storage.model_file import encode_model
+from fedsieve.common.storage.model_file import ModelNote, RunVerdict, encode_model
 from fedsieve.common.storage.states import join_state, split_state
-from fedsieve.server.audit import Auditor, References
-from fedsieve.server.audit.auditor import Findings
-from fedsieve.server.audit.for_clients import arrays_for_scoring, client_score
-from fedsieve.server.audit.shadow import NOBODY
-from fedsieve.server.federation.cycle import Cycle, GradientCycle
-from fedsieve.server.federation.events import Listener, Started
-from fedsieve.server.federation.own_app import OwnApp, OwnAppCycle
-from fedsieve.server.federation.remedy import check_remedy, privacy_spent
-from fedsieve.server.federation.revisions import Change, revise_open_samples, share_to_withdraw
+from fedsieve.common.task.rehearsal import rehearse
+from fedsieve.server.federation.context import RunContext
+from fedsieve.server.federation.events import Listener, Stage, Started
+from fedsieve.server.federation.examination import Examination, auditor_for
+from fedsieve.server.federation.folds import models_per_round
+from fedsieve.server.federation.ladder import Ladder
+from fedsieve.server.federation.own_app import OwnApp, cycle_for
+from fedsieve.server.federation.planning import make_plan
+from fedsieve.server.federation.release import deliver
+from fedsieve.server.federation.remedy import check_remedy, privacy_spent, treatment_at
+from fedsieve.server.federation.revisions import Membership, revise_open_samples
 from fedsieve.server.federation.roster import Roster
 from fedsieve.server.run.holdings import Holdings
-from fedsieve.server.run.records import (
-    CycleAudit,
-    ModelNote,
-    Progress,
-    RunVerdict,
-    Summary,
-    Tally,
-    count_round,
-)
+from fedsieve.server.run.records import Progress, Remedy, Summary, count_round
+from fedsieve.server.run.statement import remedy_words
 from fedsieve.server.run.store import ROUNDS, RunStore
 
 log = logging.getLogger(__name__)
 
 _MAX_CHECKPOINT_SHARE = 0.05
+_MAX_NOTE_BYTES = 2**17
 
 
 class Federation:
@@ -56,74 +54,89 @@ class Federation:
         needs_everyone: bool,
         app: OwnApp | None,
     ) -> None:
-        self._app = app
-        self._on_event = on_event
+        progress, arrays = (Progress(), Arrays()) if store.finished() else store.restore()
+        self._context = RunContext(settings, holdings, store, progress, on_event, app)
+        self._settings, self._store, self._progress = settings, store, progress
         self._needs_everyone = needs_everyone
-        self._settings = settings
-        self._holdings = holdings
-        self._shadow = holdings.shadow
-        self._store = store
-        self._run = store.manifest.run
-        self._progress, arrays = (Progress(), Arrays()) if store.finished() else store.restore()
-        self._cycle = self._new_cycle()
-        if self._progress.training:
-            self._cycle.load_state_dict(join_state(self._progress.training, arrays))
-        frozen = FlatModel(self._cycle.model).frozen_hashes()
-        if self._progress.frozen not in (None, frozen):
+        self._membership = Membership(holdings.shadow, progress.holders, store.state)
+        training = self._context.training()
+        if samples := holdings.test or holdings.shadow.samples:
+            rehearse(training.task, training.model, samples, settings.training.batch_size)
+        self._cycle = cycle_for(training, app)
+        if progress.training:
+            self._cycle.load_state_dict(join_state(progress.training, arrays))
+        flat = FlatModel(training.model)
+        if progress.frozen not in (None, frozen := flat.frozen_hashes()):
             raise InputError(f"cannot resume {store.folder}: the frozen weights have changed")
-        self._progress.frozen = frozen
-        self._changes: list[Change] = []
-        self._auditor()  # now, so that a bad setting fails before training
+        progress.frozen = frozen
+        if holdings.shadow.samples:  # now, so that a bad setting fails before training
+            auditor_for(self._context, self._cycle, holdings.shadow)
         check_remedy(settings, holdings)
-
-    @property
-    def max_reply_bytes(self) -> int:
-        """Room for a gradient with its buffers, or counts that list every shadow sample."""
-        layout = FlatModel(self._cycle.model).layout_of(CHANGING, 32)
-        size = sum(dtype.itemsize * shape[0] for dtype, shape in layout.values())
-        return 2**16 + max(size, 24 * len(self._shadow.samples))
-
-    @property
-    def has_ended(self) -> bool:
-        return self._store.finished() is not None
+        layout = flat.layout_of(CHANGING, 32).values()
+        size = sum(dtype.itemsize * shape[0] for dtype, shape in layout)
+        size *= models_per_round(self._context, flat.model) if settings.audit.enabled else 1
+        self.max_reply_bytes = _MAX_NOTE_BYTES + max(size, 24 * len(holdings.shadow.samples))
+        """Room for a round's gradients and buffers, or counts that list every shadow sample."""
 
     def conduct(self, grid: Grid) -> Summary:
         """Train, audit and retrain with the Grid's clients. An ended run just gives its summary."""
-        if summary := self._store.finished():
-            self._store.discard_state()
-            return summary
-        settings, progress = self._settings, self._progress
-        self._on_event(Started(self._store.folder, settings, self._holdings))
+        summary = self._store.finished() or self._reach_verdict(grid)
+        self._store.discard_state()
+        deliver(self._context, summary, grid)
+        return summary
+
+    def _reach_verdict(self, grid: Grid) -> Summary:
+        context, settings, progress = self._context, self._settings, self._progress
+        context.on_event(Started(self._store.folder, settings, context.holdings))
         if not settings.faulty:
             log.warning("With f = 0, no hostile client can be outvoted. That takes 3 clients.")
+        if context.start.doubt and settings.audit.enabled:
+            log.warning("This run cannot pass its audit: %s.", context.start.doubt)
         roster = self._enrol(grid)
         while True:
             self._train(roster)
+            examination = Examination(context, self._cycle, self._membership, roster)
             if not settings.audit.enabled:
+                return self._finish("skipped", examination.metrics())
+            log.info("Auditing the model of cycle %d", progress.cycle + 1)
+            progress.audits.append(audit := examination.audit())
+            context.on_event(audit)
+            ladder = self._ladder()
+            if context.start.doubt or not (remedy := ladder.next()):
                 break
-            findings = self._audit()
-            if (
-                not findings.report.calls_for_retraining
-                or progress.cycle + 1 == settings.audit.cycles
-            ):
-                self._assess(roster, findings)
-                break
-            self._revise(findings)
-        return self._finish()
+            if audit.verdict == "passed":  # a cheaper remedy may not be found
+                weights = FlatModel(self._cycle.model).export(CHANGING)
+                content = encode_stored(audit.remedy, weights)
+                write_atomically(self._passed_path(audit.cycle), content, mode=0o600)
+            self._revise(examination, remedy)
+        if (chosen := ladder.chosen()) is not audit:
+            log.info("The model of cycle %d is the best that passed", chosen.cycle + 1)
+            FlatModel(self._cycle.model).load(
+                read_stored(self._passed_path(chosen.cycle), Remedy)[1]
+            )
+            progress.audits.sort(key=lambda audit: audit is chosen)
+        return self._finish(chosen.verdict, chosen.metrics)
 
-    def _new_cycle(self) -> Cycle:
-        given = self._settings, self._holdings, self._run, self._progress.cycle
-        return OwnAppCycle(*given, self._app) if self._app else GradientCycle(*given)
+    def _ladder(self) -> Ladder:
+        context, schema = self._context, self._context.holdings.schema
+        return Ladder(
+            self._settings,
+            self._progress,
+            is_automatic=context.is_automatic,
+            is_classifier=bool(schema.classes) and not schema.user,
+            samples_are_dear=context.plan.cross_validates and not context.holdings.shadow.samples,
+        )
 
     def _enrol(self, grid: Grid) -> Roster:
-        """Wait for the clients, and decide who holds the planted samples."""
-        settings, progress = self._settings, self._progress
+        """Wait for the clients, and settle who holds the planted samples and what is held out."""
+        context, settings, progress = self._context, self._settings, self._progress
+        flat, shadow = FlatModel(self._cycle.model), context.holdings.shadow
         offer = Offer(
-            run=self._run,
+            run=context.run,
             model=settings.model,
             loss=settings.loss,
-            tensors=FlatModel(self._cycle.model).describe(),
-            data_schema=self._holdings.schema,
+            tensors=flat.describe(),
+            data_schema=context.holdings.schema,
             frozen=progress.frozen or {},
         )
 
@@ -136,7 +149,7 @@ class Federation:
         roster = Roster(
             grid,
             offered,
-            lambda number, name: self._content(self._changes[number], name),
+            self._membership.content_for,
             progress,
             faulty=settings.faulty,
             deadline=settings.network.deadline,
@@ -145,34 +158,38 @@ class Federation:
         present = roster.gather(
             expected=settings.clients, wait=settings.network.join_wait, known=progress.holders
         )
-        if not progress.holders:
-            progress.holders = present
+        if not progress.plan:
+            progress.holders[:] = progress.holders or present
+            counts = [progress.counts[name] for name in progress.holders]
+            progress.plan = make_plan(settings, counts, shadow, context.start.origin)
+            progress.usual_units = max(1, int(np.median([c.units or c.samples for c in counts])))
             self._milestone()
         if settings.audit.membership == "planted":
-            self._shadow = self._shadow.planted_at(
-                len(progress.holders), self._holdings.setup.secret
-            )
-        self._changes = [Change.planting(self._run, self._shadow)] + [
-            Change(*read_stored(self._change_path(n + 1), Revision)) for n in range(progress.cycle)
-        ]
+            secret = context.holdings.setup.secret
+            self._membership.shadow = shadow.planted_at(len(progress.holders), secret)
+        first = treatment_at("", settings.method(0), progress)
+        planting = Revision(run=context.run, number=0, plan=progress.plan, treatment=first)
+        self._membership.plant(planting, later=progress.cycle)
         return roster
 
     def _train(self, roster: Roster) -> None:
-        settings, progress = self._settings, self._progress
+        settings, progress, cycle = self._settings, self._progress, self._cycle
         roster.require(revisions=progress.cycle + 1)
+        roster.restrict(progress.remedy.left_out, cycle.training.settings.faulty)
         roster.gather(wait=settings.network.deadline)
+        self._context.on_event(Stage(progress.cycle, cycle.rounds, progress.round))
         due = time.monotonic() + settings.network.checkpoint_every
-        for number in range(progress.round + 1, settings.rounds + 1):
-            line = self._cycle.play(number, roster)
+        for number in range(progress.round + 1, cycle.rounds + 1):
+            line = cycle.play(number, roster)
             self._store.append(line)
             progress.round = number
             progress.unchanged_rounds += line.unchanged is not None
             count_round(progress.tallies, line)
             count_round(progress.cycle_tallies, line)
-            self._on_event(line)
-            if number == settings.rounds:
+            self._context.on_event(line)
+            if number == cycle.rounds:
                 self._checkpoint()  # the momentum is not needed again
-            elif self._cycle.can_pause and (start := time.monotonic()) >= due:
+            elif cycle.can_pause and (start := time.monotonic()) >= due:
                 self._announce_checkpoint(roster)
                 self._checkpoint()
                 now = time.monotonic()
@@ -181,102 +198,77 @@ class Federation:
         if not any(tally.trusted for tally in progress.cycle_tallies.values()):
             raise RunError(f"no round changed the model. {self._store.folder / ROUNDS} says why.")
 
-    def _audit(self) -> Findings:
-        progress, left_out = self._progress, self._distrusted_holders()
-        log.info("Auditing the model of cycle %d", progress.cycle + 1)
-        withdrawn = [i for told in progress.counts.values() for i in told.withdrawn_shadow]
-        planted = self._settings.audit.membership == "planted"
-        findings = self._auditor().audit(
-            self._cycle.draws(),
-            faulty=self._settings.faulty,
-            left_out=left_out,
-            withdrawn=np.array(withdrawn, dtype=np.int64) if planted else None,
-            estimate=progress.estimate,
+    def _revise(self, examination: Examination, remedy: Remedy) -> None:
+        progress, membership, findings = self._progress, self._membership, examination.findings
+        audit, (note, scoring), moves = progress.audits[-1], examination.scoring(), None
+        if not remedy.withdraw:
+            note.references, scoring = 0, {}
+        elif findings and findings.posteriors is not None and not remedy.withdraw_at:
+            moves = revise_open_samples(
+                membership.shadow,
+                findings.posteriors,
+                findings.report,
+                membership.changes,
+                self._settings.audit,
+            )
+        progress.earlier_rounds += progress.round
+        progress.cycle, progress.round, progress.cycle_tallies = progress.cycle + 1, 0, {}
+        progress.remedy = remedy
+        self._cycle = cycle_for(self._context.training(), self._context.app)
+        method = self._cycle.training.method
+        change = membership.revise(
+            Revision(
+                **dict(note),
+                number=progress.cycle,
+                share=min(1, remedy.withdraw),
+                treatment=treatment_at("", method, progress),
+            ),
+            scoring,
+            share_at=remedy.withdraw_at,
+            treatments={name: treatment_at(name, method, progress) for name in remedy.bound_at},
+            moves=moves,
+            unheard=examination.unheard,
         )
-        if planted:
-            findings.report.holders_left_out = [progress.holders[index] for index in left_out]
-        findings.write_targets(self._store.folder)
-        progress.estimate = findings.estimate
-        progress.audits.append(
-            CycleAudit(**dict(findings.report), cycle=progress.cycle, metrics=self._cycle.metrics())
-        )
-        self._on_event(progress.audits[-1])
-        return findings
-
-    def _distrusted_holders(self) -> list[int]:
-        """Those who were mostly suspect or away: the model has hardly seen their samples."""
-        tallies = self._progress.cycle_tallies
-        usual = np.median([tally.asked for tally in tallies.values()])
-        held = (tallies.get(name, Tally()) for name in self._progress.holders)
-        return [index for index, tally in enumerate(held) if 2 * tally.trusted < usual]
-
-    def _revise(self, findings: Findings) -> None:
-        settings, progress = self._settings, self._progress
-        assert findings.posteriors is not None
-        admit, withdraw = revise_open_samples(
-            self._shadow, findings.posteriors, findings.report, self._changes, settings.audit
-        )
-        share = share_to_withdraw(findings.report, settings.audit)
-        change = self._change(findings, share, admit, withdraw)
-        note = change.note
-        content = encode_stored(note, change.arrays)
-        write_atomically(self._change_path(note.number), content, mode=0o600)
-        self._changes.append(change)
-        progress.audits[-1].shadow_admitted = int(change.admitted.sum())
-        progress.audits[-1].shadow_withdrawn = int(withdraw.sum())
-        progress.cycle, progress.round, progress.cycle_tallies = note.number, 0, {}
-        self._cycle = self._new_cycle()
+        audit.shadow_admitted = int(change.admitted.sum())
+        audit.shadow_withdrawn = int(change.withdrawn.sum())
         self._milestone()
-        log.info(
-            "Asking the clients to withdraw their leakiest %.0f%%, and retraining", 100 * share
+        aim = (
+            "for a cheaper remedy"
+            if self._ladder().chosen().verdict == "passed" and not audit.standing("at risk")
+            else "with this remedy"
         )
+        log.info("Retraining %s: %s", aim, remedy_words(remedy))
 
-    def _assess(self, roster: Roster, findings: Findings) -> None:
-        """Each client's owner gets to see what the last model gives away of their samples."""
-        if findings.posteriors is not None:
-            nothing = np.zeros_like(self._shadow.sealed)
-            change = self._change(findings, 0, nothing, nothing)
-            roster.assess(lambda name: self._content(change, name))
-
-    def _change(self, findings: Findings, share: float, admit: Mask, withdraw: Mask) -> Change:
-        settings, progress, distrusted = self._settings, self._progress, self._distrusted_holders()
-        trained, anchor = self._cycle.model, self._holdings.anchor
-        scoring = arrays_for_scoring(
-            trained, self._shadow, anchor, findings, self._references(), settings.audit
+    def _finish(self, verdict: RunVerdict, metrics: dict[str, float] | None) -> Summary:
+        context, settings, progress = self._context, self._settings, self._progress
+        plan, schema = context.plan, context.holdings.schema
+        spared = bool(plan.holdout) and not plan.cross_validates and not context.start.doubt
+        note = ModelNote(
+            model=settings.model, data_schema=schema, verdict=verdict, spared_holdouts=spared
         )
-        note = Revision(
-            run=self._run,
-            number=progress.cycle + 1,
-            share=share,
-            references=len(scoring["seen"]),
-            score=client_score(settings.audit),
-        )
-        holders = [index for index in range(len(progress.holders)) if index not in distrusted]
-        return Change.after_audit(
-            note, admit=admit, withdraw=withdraw, holders=holders, scoring=scoring
-        )
-
-    def _finish(self) -> Summary:
-        settings, progress = self._settings, self._progress
+        content = encode_model(note, self._cycle.model)
         epsilons, privacy = privacy_spent(settings, progress)
-        verdict: RunVerdict = progress.audits[-1].verdict if progress.audits else "skipped"
         summary = Summary(
             verdict=verdict,
-            metrics=self._cycle.metrics(),
+            metrics=metrics,
             audits=progress.audits,
             clients=progress.client_summaries(epsilons),
-            rounds=(progress.cycle + 1) * settings.rounds,
+            rounds=progress.earlier_rounds + progress.round,
             unchanged_rounds=progress.unchanged_rounds,
             privacy=privacy,
+            has_test_data=bool(context.holdings.test),
+            date=datetime.date.today(),
+            release=VERSION,
+            sha256=hashlib.sha256(content).hexdigest(),
+            plan=plan,
             settings=self._store.manifest.public_settings,
         )
-        note = ModelNote(model=settings.model, data_schema=self._holdings.schema, verdict=verdict)
-        self._store.finish(summary, encode_model(note, self._cycle.model))
+        self._store.finish(summary, content)
         return summary
 
     def _announce_checkpoint(self, roster: Roster) -> None:
         """Have the clients store the momentum that goes with this state."""
-        content, ttl = pack(Checkpoint(run=self._run)), self._settings.network.deadline
+        content, ttl = pack(Checkpoint(run=self._context.run)), self._settings.network.deadline
         roster.send_and_receive([Message(content, n, CHECKPOINT, ttl=ttl) for n in roster.names()])
 
     def _checkpoint(self) -> None:
@@ -289,33 +281,5 @@ class Federation:
         self._checkpoint()
         self._checkpoint()
 
-    def _content(self, change: Change, name: str) -> RecordDict:
-        holders = self._progress.holders
-        held_by = np.max([earlier.arrays["holder"] for earlier in self._changes], axis=0)
-        holder = holders.index(name) if name in holders else None
-        return change.content_for(holder, held_by, self._shadow)
-
-    def _change_path(self, number: int) -> Path:
-        return self._store.state / f"revision-{number}.safetensors"
-
-    def _auditor(self) -> Auditor:
-        held, settings = self._holdings, self._settings.audit
-        return Auditor(
-            self._shadow, settings, self._references(), outsiders=held.test, targets=held.targets
-        )
-
-    def _references(self) -> References:
-        settings, progress = self._settings, self._progress
-        # The median, since a hostile client may claim any count.
-        counts = [progress.counts[name].samples for name in progress.holders]
-        own = int(len(counts) * np.median(counts or [0]))
-        planted = self._shadow.count_of(self._shadow.holder != NOBODY)
-        return References(
-            self._store.state,
-            settings.method(progress.cycle, self._holdings.setup.secret),
-            self._holdings.schema,
-            clients=settings.clients_per_round or settings.clients,
-            members=max(1, own + planted),
-            base=self._cycle.model,
-            own_training=self._app.train if self._app else None,
-        )
+    def _passed_path(self, cycle: int) -> Path:
+        return self._store.state / f"passed-{cycle}.safetensors"

@@ -1,18 +1,26 @@
 """The one way to open a run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
+from flwr.serverapp import Grid
+
+from fedsieve.common.data import Schema
 from fedsieve.common.settings import ServerSettings
 from fedsieve.common.task.presets import with_presets
 from fedsieve.server.federation.events import Listener, ignore
 from fedsieve.server.federation.loop import Federation
 from fedsieve.server.federation.own_app import OwnApp
-from fedsieve.server.run.holdings import Holdings
+from fedsieve.server.federation.survey import MAX_PROFILE_BYTES, survey
+from fedsieve.server.run.holdings import Holdings, fingerprint
 from fedsieve.server.run.migrations import upgrade_settings
+from fedsieve.server.run.origin import adopt_schema
+from fedsieve.server.run.records import Summary
+from fedsieve.server.run.saved import SavedModel
 from fedsieve.server.run.setup import Setup
-from fedsieve.server.run.store import RunStore, setup_of
+from fedsieve.server.run.store import SUMMARY, RunStore, check_unused, setup_of
 
 
 @contextmanager
@@ -25,7 +33,7 @@ def open_run(
     app: OwnApp | None = None,
     holdings: Holdings | None = None,
     needs_everyone: bool = False,
-) -> Iterator[Federation]:
+) -> Iterator["Run"]:
     """Claim a folder, and give its run, ready to `conduct` over any Flower Grid.
 
     Args:
@@ -47,12 +55,68 @@ def open_run(
     ...     run.conduct(MemoryGrid({"north": north})).clients["north"].samples
     100
     """
-    out = Path(out)
-    setup = holdings.setup if holdings else setup_of(out) or Setup()
-    settings = upgrade_settings(settings, setup.began_in)
-    holdings = holdings or Holdings.read(settings, setup)
-    settings = with_presets(settings, holdings.schema)
-    with RunStore(out, settings, setup, holdings.fingerprints, resume=resume) as store:
-        yield Federation(
-            settings, holdings, store, on_event, needs_everyone=needs_everyone, app=app
+    with ExitStack() as stack:
+        yield Run(Path(out), settings, stack, resume, on_event, app, holdings, needs_everyone)
+
+
+@dataclass
+class Run:
+    """With no shadow data, it claims its folder only once the clients have given the schema."""
+
+    _out: Path
+    _settings: ServerSettings
+    _stack: ExitStack
+    _resume: bool
+    _on_event: Listener
+    _app: OwnApp | None
+    _holdings: Holdings | None
+    _needs_everyone: bool
+
+    def __post_init__(self) -> None:
+        out, held = self._out, self._holdings
+        check_unused(out, resume=self._resume)
+        self._setup = setup = held.setup if held else setup_of(out) or Setup()
+        self._settings = settings = upgrade_settings(self._settings, setup.began_in)
+        self._federation: Federation | None = None
+        adopt_schema(settings, setup)
+        if not held and not settings.shadow and "training" not in setup.schemas:
+            if self.has_ended and (note := SavedModel.read(out).note):
+                setup.schemas["training"] = note.data_schema
+            elif settings.own_task:
+                setup.schemas["training"] = Schema.opaque()
+            else:
+                return
+        self._open()
+
+    @property
+    def has_ended(self) -> bool:
+        return (self._out / SUMMARY).exists()
+
+    def max_reply_bytes(self) -> int:
+        return self._federation.max_reply_bytes if self._federation else MAX_PROFILE_BYTES
+
+    def conduct(self, grid: Grid) -> Summary:
+        """Train, audit and retrain with the Grid's clients. An ended run just gives its summary."""
+        if not self._federation:
+            self._setup.schemas["training"] = survey(grid, self._settings)
+        return (self._federation or self._open()).conduct(grid)
+
+    def _open(self) -> Federation:
+        holdings = self._holdings or Holdings.read(self._settings, self._setup)
+        settings, data = with_presets(self._settings, holdings.schema), holdings.fingerprints
+        if settings.init:
+            data = data | {
+                "init": fingerprint(
+                    *(a for _, a in sorted(SavedModel.read(settings.init).arrays.items()))
+                )
+            }
+        store = RunStore(self._out, settings, self._setup, data, resume=self._resume)
+        self._federation = Federation(
+            settings,
+            holdings,
+            self._stack.enter_context(store),
+            self._on_event,
+            needs_everyone=self._needs_everyone,
+            app=self._app,
         )
+        return self._federation

@@ -1,5 +1,6 @@
 """Lets the audit train and retrain with a user's own Flower Strategy and clients."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -7,13 +8,11 @@ from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import Strategy
 
 from fedsieve.common.errors import InputError
-from fedsieve.common.protocol.messages import RUN_KEY, record_of
-from fedsieve.common.settings import ServerSettings
+from fedsieve.common.protocol.messages import FOLD_KEY, RUN_KEY, record_of
 from fedsieve.common.storage.model_file import weights_of
 from fedsieve.server.audit.references import OwnTraining
-from fedsieve.server.federation.cycle import Cycle
+from fedsieve.server.federation.cycle import Cycle, GradientCycle, Training
 from fedsieve.server.federation.roster import Roster
-from fedsieve.server.run.holdings import Holdings
 from fedsieve.server.run.records import RoundLine
 from fedsieve.server.strategy.sieved import Sieved
 
@@ -44,18 +43,17 @@ class OwnApp:
 class OwnAppCycle(Cycle):
     can_pause = False  # Flower's Strategies have no state that can be stored
 
-    def __init__(
-        self, settings: ServerSettings, holdings: Holdings, run: str, number: int, app: OwnApp
-    ) -> None:
-        if settings.remedy.name != "none":
+    def __init__(self, training: Training, app: OwnApp) -> None:
+        if training.settings.remedy.name not in ("auto", "none"):
             raise InputError("an app that trains in its own way can use no remedy but withdrawal")
-        super().__init__(settings, holdings)
-        made = app.strategy()
-        self._strategy = made if isinstance(made, Sieved) else Sieved(made, settings.faulty)
+        super().__init__(training)
+        made, faulty = app.strategy(), training.settings.faulty
+        self._strategy = made if isinstance(made, Sieved) else Sieved(made, faulty)
+        fold = {FOLD_KEY: json.dumps(training.fold_keys)} if training.folds else {}
         self._configs = [
-            {**config, RUN_KEY: run} for config in (app.train_config, app.evaluate_config)
+            {**config, RUN_KEY: training.run, **fold}
+            for config in (app.train_config, app.evaluate_config)
         ]
-        self._number = number
         self._arrays = record_of(weights_of(self.model))
 
     def _train(self, number: int, roster: Roster) -> RoundLine:
@@ -75,4 +73,10 @@ class OwnAppCycle(Cycle):
         )
         assert strategy.report
         reported = {"train": dict(told or {}), "evaluate": dict(tested or {})}
-        return RoundLine(**dict(strategy.report) | {"cycle": self._number}, reported=reported)
+        return RoundLine(
+            **dict(strategy.report) | {"cycle": self.training.cycle}, reported=reported
+        )
+
+
+def cycle_for(training: Training, app: OwnApp | None) -> Cycle:
+    return OwnAppCycle(training, app) if app else GradientCycle(training)

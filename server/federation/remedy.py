@@ -1,28 +1,82 @@
-"""The remedies as the server sees them: whether they can work, and what may be claimed."""
+"""The remedies as the server sees them: how they train, and what may be claimed."""
 
 import math
 import warnings
 from functools import cache
 
+import numpy as np
+
 from fedsieve.common.learner import Assignment, Learner
-from fedsieve.common.settings import ServerSettings
+from fedsieve.common.optimizers.building import optimizer_for
+from fedsieve.common.settings import Method, OptimizerSettings, ServerSettings, Treatment
 from fedsieve.common.task.building import build_model, task_for
+from fedsieve.server.audit.combined import named
 from fedsieve.server.run.holdings import Holdings
 from fedsieve.server.run.records import Progress
-from fedsieve.server.strategy.optimizer import optimizer_for
 
-_MAX_NAMED = 5
+_WARM_UP = 0.2
+# A client with under half of the median's samples would repeat each far more often than the rest.
+_FAIR_SHARE = 0.5
+# How far the noise moves a model's outputs, in logits or in a number's standard deviations.
+_NOISE_IN_LOGITS, _NOISE_IN_NUMBERS = 0.7, 0.08
+_FEWEST_ROUNDS, _LONGEST_STEP = 100, 60
+_COSINE_NOISE = math.sqrt(3 / 8)
+_BALANCING, _MAX_CLASS_WEIGHT = 0.75, 3
+
+
+def method_for(
+    settings: ServerSettings, holdings: Holdings, progress: Progress, *, can_balance: bool
+) -> Method:
+    """How this cycle trains. `can_balance` is whether the classes' rates can be put back."""
+    method, remedy = settings.method(progress.cycle, holdings.setup.secret), progress.remedy
+    if remedy.noise and progress.gradient_norm:
+        spread = _NOISE_IN_LOGITS if holdings.schema.classes else _NOISE_IN_NUMBERS
+        method = _with_noise(method, progress, spread / progress.gradient_norm, can_balance)
+    bounds = {"bound": remedy.bound, "warm_up": round(_WARM_UP * method.rounds)}
+    return method.model_copy(update={"treatment": method.treatment.model_copy(update=bounds)})
+
+
+def treatment_at(name: str, method: Method, progress: Progress) -> Treatment:
+    own: dict[str, float] = {"bound": 1} if name in progress.remedy.bound_at else {}
+    if progress.plan and progress.plan.is_audited:
+        own["fair_size"] = round(_FAIR_SHARE * progress.usual_units)
+    return method.treatment.model_copy(update=own)
+
+
+def _with_noise(method: Method, progress: Progress, spread: float, can_balance: bool) -> Method:
+    """SGD with clipped samples, whose weights end with noise of about this `spread`.
+
+    One unit moves them by about `spread` ÷ the remedy's `noise` in all. That sets the step size.
+    """
+    assert progress.gradient_norm
+    clip = min(1, progress.gradient_norm / 2)
+    reach = progress.usual_units * len(progress.holders) / progress.remedy.noise
+    rounds = round(min(method.rounds, max(_FEWEST_ROUNDS, reach / _COSINE_NOISE / _LONGEST_STEP)))
+    step = spread * min(reach / _COSINE_NOISE / rounds, _LONGEST_STEP) / clip
+    weights = []
+    if can_balance:  # clipping takes most from a rare class, whose samples are the hard ones
+        rates = np.array(progress.class_rates)
+        balanced = np.minimum((len(rates) * rates + 1e-9) ** -_BALANCING, _MAX_CLASS_WEIGHT)
+        weights = (balanced / (balanced @ rates)).tolist()
+    changes = {
+        "rounds": rounds,
+        "recipe": method.recipe.model_copy(update={"local_steps": 1}),
+        "optimizer": OptimizerSettings(learning_rate=step),
+        "treatment": Treatment(clip=clip, class_weights=weights),
+        "noise": clip * math.sqrt(rounds) / reach,
+    }
+    return method.model_copy(update=changes)
 
 
 def check_remedy(settings: ServerSettings, holdings: Holdings) -> None:
     """Try it now, so that one that cannot work fails before training, and not cycles later."""
-    if settings.remedy.name == "none":
+    if settings.remedy.name in ("auto", "none"):
         return
     task = task_for(holdings.schema, settings.model, settings.loss)
     model = build_model(task, device=settings.device)
     optimizer_for(model, settings.method(settings.remedy.after), "check")
-    if settings.remedy.name == "dp-sgd":
-        learner = Learner(model, holdings.test, name="check", task=task)
+    if settings.remedy.name == "dp-sgd" and (samples := holdings.test or holdings.shadow.samples):
+        learner = Learner(model, samples, name="check", task=task)
         learner.gradient(Assignment(noise_multiplier=1))
 
 
@@ -50,7 +104,7 @@ def privacy_spent(
         return {}, None
     if remedy.after:
         return {}, "No ε is claimed, because the first cycles were trained without DP-SGD."
-    if progress.cycle and settings.audit.withdraw:
+    if progress.remedy.left_out or any(audit.remedy.withdraw for audit in progress.audits):
         return {}, "No ε is claimed, because samples were withdrawn by their scores."
     # The samples that were planted with a client only lower its rate, and so its ε.
     epsilons = {
@@ -67,9 +121,12 @@ def privacy_spent(
     above = [name for name, value in epsilons.items() if value > usual]
     claim = f"DP-SGD gives each record ε ≤ {_rounded_up(usual)} at δ = {remedy.delta:g}"
     claim += ", over all cycles together."
+    if progress.plan and progress.plan.folds:
+        claim += " It does not cover the fold models, which only the participants saw."
     if above:
-        named = ", ".join(above) if len(above) <= _MAX_NAMED else f"{len(above)} clients"
-        claim += f" That leaves out {named}, who reported the fewest samples: summary.json has"
+        claim += (
+            f" That leaves out {named(above)}, who reported the fewest samples: summary.json has"
+        )
         claim += " each client's own ε."
     return epsilons, claim
 

@@ -1,41 +1,44 @@
 """Changes of membership: what the server asks of the clients before a cycle."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from flwr.app import RecordDict
 from numpy.typing import NDArray
 
-from fedsieve.common.protocol.messages import Revision, pack
+from fedsieve.common.protocol.messages import pack
+from fedsieve.common.protocol.notes import Revision
 from fedsieve.common.scores import Floats, Mask
-from fedsieve.common.settings import AuditSettings
-from fedsieve.common.storage.files import Arrays, prefixed
+from fedsieve.common.settings import AuditSettings, Treatment
+from fedsieve.common.storage.files import (
+    Arrays,
+    encode_stored,
+    prefixed,
+    read_stored,
+    write_atomically,
+)
 from fedsieve.server.audit.shadow import NOBODY, Shadow
 from fedsieve.server.audit.verdict import AuditReport
 
 _MIN_SHARE = 0.03
 
 
+class _Note(Revision):
+    """As it is stored: for every client but those who get their own."""
+
+    share_at: list[str] = []
+    """Who is to withdraw. By default, everyone."""
+    treatments: dict[str, Treatment] = {}
+
+
 @dataclass(frozen=True)
 class Change:
     """One revision for all clients. Its arrays are what a run stores of it."""
 
-    note: Revision
+    note: _Note
     arrays: Arrays
-
-    @classmethod
-    def planting(cls, run: str, shadow: Shadow) -> "Change":
-        nothing = np.zeros_like(shadow.sealed)
-        return cls(Revision(run=run, number=0), {"holder": shadow.holder, "withdraw": nothing})
-
-    @classmethod
-    def after_audit(
-        cls, note: Revision, *, admit: Mask, withdraw: Mask, holders: Sequence[int], scoring: Arrays
-    ) -> "Change":
-        holder = np.full(len(admit), NOBODY)
-        holder[admit] = np.resize(holders, admit.sum())
-        return cls(note, {"holder": holder, "withdraw": withdraw} | scoring)
 
     @property
     def admitted(self) -> Mask:
@@ -45,23 +48,84 @@ class Change:
     def withdrawn(self) -> Mask:
         return self.arrays["withdraw"]
 
-    def content_for(
-        self, holder: int | None, held_by: NDArray[np.int64], shadow: Shadow
-    ) -> RecordDict:
-        """A client is sent only the shadow samples that it is to hold, and hears only of those."""
-        admit = shadow.samples_of(self.admitted & (self.arrays["holder"] == holder))
-        arrays = {name: array for name, array in self.arrays.items() if "/" in name}
-        held = held_by == holder
+
+class Membership:
+    """The planting and every revision since, and what each client is told of them."""
+
+    def __init__(self, shadow: Shadow, holders: list[str], folder: Path) -> None:
+        self.shadow = shadow
+        self.changes: list[Change] = []
+        self._holders = holders
+        self._folder = folder
+
+    def plant(self, note: Revision, later: int) -> None:
+        """And read back the `later` revisions that the run has stored."""
+        arrays: Arrays = {
+            "holder": self.shadow.holder,
+            "withdraw": np.zeros_like(self.shadow.sealed),
+        }
+        self.changes = [Change(_Note(**dict(note)), arrays)]
+        self.changes += [Change(*read_stored(self._path(n + 1), _Note)) for n in range(later)]
+
+    def revise(
+        self,
+        note: Revision,
+        scoring: Arrays,
+        *,
+        share_at: list[str],
+        treatments: dict[str, Treatment],
+        moves: tuple[Mask, Mask] | None,
+        unheard: Collection[str],
+    ) -> Change:
+        """`moves` are the shadow samples to admit and to withdraw."""
+        admit, withdraw = moves or (np.zeros_like(self.shadow.sealed),) * 2
+        heard = [index for index, name in enumerate(self._holders) if name not in unheard]
+        holder = np.full(len(admit), NOBODY)
+        holder[admit] = np.resize(heard, admit.sum())
+        stored = _Note(**dict(note), share_at=share_at, treatments=treatments)
+        change = Change(stored, {"holder": holder, "withdraw": withdraw} | scoring)
+        write_atomically(self._path(note.number), encode_stored(stored, change.arrays), mode=0o600)
+        self.changes.append(change)
+        return change
+
+    def content_for(self, number: int, name: str) -> RecordDict:
+        """A client is sent only the shadow samples that it is to hold, and only its own orders."""
+        change, shadow = self.changes[number], self.shadow
+        note, held_by = change.note, self._held_by()
+        own = {"treatment": note.treatments.get(name, note.treatment)}
+        told = Revision(**{key: getattr(note, key) for key in Revision.model_fields} | own)
+        if note.share_at and name not in note.share_at:
+            told.share = told.references = 0
+        if (origin := note.plan.origin) and origin.clients:
+            origin = origin.model_copy(update={"clients": [name] if name in origin.clients else []})
+            told.plan = note.plan.model_copy(update={"origin": origin})
+        arrays = self.scoring_for(change.arrays, name) if told.references else {}
+        admit = shadow.samples_of(change.admitted & (change.arrays["holder"] == self._place(name)))
         arrays |= prefixed("admit", admit.arrays())
-        arrays["withdraw"] = shadow.keys[self.withdrawn & held]
+        arrays["withdraw"] = shadow.keys[change.withdrawn & (held_by == self._place(name))]
         # Where members were not planted, any client may hold them. Only one who knows a whole
         # record can recognise its hash.
         arrays["withdraw-records"] = shadow.samples_of(
-            self.withdrawn & (held_by == NOBODY)
+            change.withdrawn & (held_by == NOBODY)
         ).contents
-        if "seen" in self.arrays:
-            arrays |= {"seen/keys": shadow.keys[held], "seen/by": self.arrays["seen"][:, held]}
-        return pack(self.note, arrays)
+        return pack(told, arrays)
+
+    def scoring_for(self, scoring: Arrays, name: str) -> Arrays:
+        """The models, and which of them saw the samples that are planted at this client."""
+        arrays = {key: array for key, array in scoring.items() if "/" in key}
+        if "seen" in scoring:
+            held = self._held_by() == self._place(name)
+            arrays |= {"seen/keys": self.shadow.keys[held], "seen/by": scoring["seen"][:, held]}
+        return arrays
+
+    def _held_by(self) -> NDArray[np.int64]:
+        return np.asarray(np.max([change.arrays["holder"] for change in self.changes], axis=0))
+
+    def _place(self, name: str) -> int | None:
+        return self._holders.index(name) if name in self._holders else None
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"revision-{number}.safetensors"
 
 
 def share_to_withdraw(report: AuditReport, settings: AuditSettings) -> float:

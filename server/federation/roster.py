@@ -8,29 +8,31 @@ from dataclasses import dataclass
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
+from pydantic import BaseModel
 
 from fedsieve.common.errors import InputError, RunError, printable
 from fedsieve.common.protocol.messages import (
-    ASSESS,
     JOIN,
     LACKS_FROZEN,
     MISMATCH,
     REVISE,
-    ClientCounts,
     note_of,
+    pack,
 )
+from fedsieve.common.protocol.notes import ClientCounts
+from fedsieve.common.storage.files import Arrays, Note
+from fedsieve.server.federation.asking import SLOW_DEADLINES, ask_all
 from fedsieve.server.federation.patience import Patience
-from fedsieve.server.grids.base import EXPIRED, MailboxGrid, NamedGrid, is_absence
+from fedsieve.server.grids.base import EXPIRED, NamedGrid, is_absence, wait_for_replies
 from fedsieve.server.grids.names import NodeNames
 from fedsieve.server.run.records import Progress
 
 log = logging.getLogger(__name__)
 
-# Joining reads a client's data and revising scores it, which may take far longer than a round.
-_ENROLMENT_DEADLINES = 10
+ArraysFor = Callable[[str], Arrays]
+
 _REJOIN_PAUSE = 1.0
 _REFUSAL_PAUSE = 5.0
-_FOREIGN_POLL = 0.1
 _REMINDER = 30.0
 # TLS refuses such a client before the server hears of it.
 _WHY_ABSENT = (
@@ -83,18 +85,18 @@ class Roster(NamedGrid):
         self._refused: set[int] = set()
         self._lacks: dict[int, str] = {}
         self._known: set[str] = set()
+        self._resting: set[str] = set()
 
     def names(self) -> dict[int, str]:
-        self._refresh()
-        busy = {request.node for request in self._requests.values()}
-        return {
-            node: name
-            for node, name in self._connected.items()
-            if self._applied.get(node, -1) >= self._revisions and node not in busy
-        }
+        ready, busy = self._up_to_date(), {request.node for request in self._requests.values()}
+        return {n: name for n, name in ready.items() if n not in busy and name not in self._resting}
 
     def enrolled(self) -> Iterable[str]:
-        return self._progress.counts
+        return self._progress.counts.keys() - self._resting
+
+    def restrict(self, resting: Iterable[str], faulty: int) -> None:
+        """From now on, these clients take no part in training, and f is this."""
+        self._resting, self._faulty = set(resting), faulty
 
     def require(self, *, revisions: int) -> None:
         """From now on, a client is ready only once it has applied so many."""
@@ -110,11 +112,14 @@ class Roster(NamedGrid):
         said, remind_at = "", start + 5
         while True:
             ready, now = sorted(self.names().values()), time.monotonic()
-            wanted = max(expected, len(self._connected.keys() - self._refused))
+            coming = {name for n, name in self._connected.items() if n not in self._refused}
+            wanted = max(expected, len(coming - self._resting))
             needed = max(quorum, wanted if now - start < wait else 0)
             if len(ready) >= needed:
                 return ready
-            absent = ", ".join(sorted(self._known.difference(ready))) or "clients to join"
+            absent = (
+                ", ".join(sorted(self._known.difference(ready, self._resting))) or "clients to join"
+            )
             news = f"Waiting for {absent}: {len(ready)} ready, {needed} needed"
             if now > remind_at or (said and news != said):
                 log.warning("%s", news)
@@ -123,16 +128,21 @@ class Roster(NamedGrid):
                 said, remind_at = news, now + _REMINDER
             self.wait(self._requests, 0.05)
 
-    def assess(self, content_for: Callable[[str], RecordDict]) -> None:
-        """Have those who are present score the last model, and wait for them, but not for ever."""
-        for node, name in self.names().items():
-            self._ask(node, ASSESS, content_for(name))
-        until = time.monotonic() + self._deadline
-        while time.monotonic() < until:
-            if not (owed := [key for key, r in self._requests.items() if r.kind == ASSESS]):
-                return
-            self.wait(owed, 0.05)
-            self.pull_messages(owed)
+    def ask(
+        self, kind: str, note: BaseModel, arrays: ArraysFor, answer: type[Note]
+    ) -> dict[str, Note]:
+        """Put a question to all who are up to date, whether or not they are training."""
+        self.gather(wait=self._deadline)
+        return ask_all(
+            self._grid,
+            self._up_to_date,
+            kind,
+            lambda name: pack(note, arrays(name)),
+            lambda reply: note_of(reply, answer),
+            faulty=self._faulty,
+            deadline=self._deadline,
+            fewest=lambda: 2 * self._faulty + 1,
+        )
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         messages = list(messages)
@@ -153,15 +163,12 @@ class Roster(NamedGrid):
             if request and is_absence(reply):
                 if reply.error.code not in EXPIRED:  # one that is only slow need not join again
                     self._applied.pop(request.node, None)
-            elif request and request.kind in (JOIN, REVISE, ASSESS):
+            elif request and request.kind in (JOIN, REVISE):
                 self._note_counts(request, reply)
         return replies
 
     def wait(self, message_ids: Collection[str], timeout: float) -> None:
-        if isinstance(self._grid, MailboxGrid):
-            self._grid.wait(message_ids, timeout)
-        else:
-            time.sleep(min(timeout, _FOREIGN_POLL))
+        wait_for_replies(self._grid, message_ids, timeout)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -195,6 +202,11 @@ class Roster(NamedGrid):
             self.wait(awaited, min(left, 1))
         return replies
 
+    def _up_to_date(self) -> dict[int, str]:
+        self._refresh()
+        applied, wanted = self._applied, self._revisions
+        return {n: name for n, name in self._connected.items() if applied.get(n, -1) >= wanted}
+
     def _refresh(self) -> None:
         before, self._connected = self._connected, self._names.of(self._grid)
         for node in before.keys() - self._connected.keys():
@@ -215,7 +227,7 @@ class Roster(NamedGrid):
                 self._ask(node, REVISE, self._revision_for(applied, name))
 
     def _ask(self, node: int, kind: str, content: RecordDict) -> None:
-        ttl = _ENROLMENT_DEADLINES * self._deadline
+        ttl = SLOW_DEADLINES * self._deadline
         self.push_messages([Message(content, node, kind, ttl=ttl)])
 
     def _note_counts(self, request: _Request, reply: Message) -> None:
@@ -247,7 +259,7 @@ class Roster(NamedGrid):
                     "%s leaves out %d of them, since its file has changed after a withdrawal",
                     *(name, told.unknown),
                 )
-        trained = told.samples - told.unknown
+        trained = told.samples - told.unknown - told.spared
         fewest = self._progress.fewest_samples
         fewest[name] = min(trained, fewest.get(name, trained))
         self._known.add(name)

@@ -18,6 +18,7 @@ from fedsieve.common.transport.flower_private import act_as_server, set_message_
 from fedsieve.server.grids.mailbox import Mailbox
 
 RUN_ID = 1
+_FOREIGN_POLL = 0.1
 
 EXPIRED = {ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE}
 _ABSENCES = {*EXPIRED, ErrorCode.NODE_UNAVAILABLE, NOT_READY}
@@ -102,3 +103,11 @@ def accept(message: Message) -> float:
         raise ValueError("a Grid sends only messages that are not replies, with a positive TTL")
     set_message_id(message, secrets.token_hex(8))
     return float(asked.created_at + asked.ttl - time.time())
+
+
+def wait_for_replies(grid: Grid, message_ids: Collection[str], timeout: float) -> None:
+    """Another's Grid cannot be waited on, so it gets only a short pause before it is polled."""
+    if isinstance(grid, MailboxGrid):
+        grid.wait(message_ids, timeout)
+    else:
+        time.sleep(min(timeout, _FOREIGN_POLL))

@@ -3,7 +3,7 @@
 import copy
 import logging
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
@@ -47,7 +47,8 @@ class GrpcGrid(MailboxGrid):
     Args:
         address: HOST:PORT. Port 0 picks a free one, which `port` then gives.
         certificates: The server's bundle.
-        max_reply_bytes: A larger reply is refused before it is read.
+        max_reply_bytes: A larger reply is refused before it is read. A function gives a limit
+            that may change.
 
     >>> with GrpcGrid("127.0.0.1:0", "certs/server") as grid:
     ...     grid.names()
@@ -55,7 +56,11 @@ class GrpcGrid(MailboxGrid):
     """
 
     def __init__(
-        self, address: str, certificates: str | Path, *, max_reply_bytes: int = 2**30
+        self,
+        address: str,
+        certificates: str | Path,
+        *,
+        max_reply_bytes: int | Callable[[], int] = 2**30,
     ) -> None:
         super().__init__()
         allow_open_files(MAX_CLIENTS)
@@ -63,7 +68,9 @@ class GrpcGrid(MailboxGrid):
         if problem := bundle.problem():
             raise InputError(f"the server cannot use {certificates}: {problem}")
         self._admission = Admission(bundle)
-        self._max_reply_bytes = max_reply_bytes
+        self._max_reply_bytes = (
+            max_reply_bytes if callable(max_reply_bytes) else lambda: max_reply_bytes
+        )
         self._links: dict[int, tuple[Link, x509.Certificate]] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()

@@ -26,7 +26,11 @@ class Link:
     """
 
     def __init__(
-        self, name: str, mailbox: Mailbox, max_reply_bytes: int, cancel: Callable[[], object]
+        self,
+        name: str,
+        mailbox: Mailbox,
+        max_reply_bytes: Callable[[], int],
+        cancel: Callable[[], object],
     ) -> None:
         self.name = name
         self.ending: tuple[grpc.StatusCode, str] | None = None
@@ -74,7 +78,7 @@ class Link:
         latest = ""
         try:
             for first in frames:
-                incoming = Incoming.start(first, self._max_reply_bytes)
+                incoming = Incoming.start(first, self._max_reply_bytes())
                 key = incoming.hollow.metadata.reply_to_message_id
                 if key not in self._unanswered:
                     if key == latest:

@@ -33,13 +33,13 @@ class Holdings:
     targets: Samples | None
     fingerprints: dict[str, str]
     """What shows, when a run is resumed, that its data has not changed."""
+    history: Samples | None = None
+    """For a recommender: what is known of the test data's users."""
 
     @classmethod
     def read(cls, settings: ServerSettings, setup: Setup) -> Self:
-        if not settings.shadow or not settings.test:
-            raise InputError("the server needs data of its own: give both --shadow and --test")
         shadow, test = (
-            read_labelled(path, settings, dates=setup.reads_dates)
+            read_labelled(path, settings, dates=setup.reads_dates) if path else None
             for path in (settings.shadow, settings.test)
         )
         return cls.of(settings, setup, shadow, test)
@@ -49,11 +49,21 @@ class Holdings:
         cls,
         settings: ServerSettings,
         setup: Setup,
-        shadow: Dataset,
-        test: Dataset,
+        shadow: Dataset | None,
+        test: Dataset | None,
         classes: Iterable[str | int] = (),
     ) -> Self:
-        """The classes are `settings.classes`, or else those of the server's data and `classes`."""
+        """The classes are `settings.classes`, or else those of the server's data and `classes`.
+
+        Without shadow data, `setup` must have the schema already.
+        """
+        if shadow is None:
+            if settings.audit.targets or settings.audit.membership != "planted":
+                raise InputError("audit.targets and audit.membership need a shadow set")
+            schema = setup.schemas["training"]
+            tests = schema.encode(test) if test else schema.no_samples()
+            nothing = Shadow.empty(schema)
+            return cls(setup, schema, nothing, nothing.samples, tests, None, _of_test(tests))
         membership = settings.audit.membership
         if (membership == "given") != (shadow.member is not None):
             raise InputError(
@@ -61,10 +71,11 @@ class Holdings:
                 f"{'has no' if shadow.member is None else 'has a'} {MEMBER} array or column. "
                 "They go together when it is 'given'."
             )
-        labels = np.concatenate([shadow.require_labels(), test.require_labels()])
+        labels = np.concatenate([part.require_labels() for part in (shadow, test) if part])
         schema = setup.schema_for("training", shadow, [*np.unique(labels), *classes], settings)
-        samples, tests = schema.encode(shadow), schema.encode(test)
-        fingerprints = {"test": fingerprint(tests.ids)}
+        samples = schema.encode(shadow)
+        tests = schema.encode(test) if test else samples[:0]
+        fingerprints = _of_test(tests)
 
         kept = samples.first_copies()
         kept = kept[~np.isin(samples.ids[kept], tests.ids)]
@@ -98,10 +109,14 @@ class Holdings:
         else:
             parts = arranged.samples.ids, arranged.member, samples.ids[anchor]
             fingerprints["shadow"] = fingerprint(*parts)
-        if (public := setup.public(schema, shadow)) != schema:
+        if (public := setup.public(schema, shadow)) != schema and test:
             log.warning("This run's schema named rare values. Its model will not know them.")
             tests = public.encode(test)
         return cls(setup, public, arranged, samples[anchor], tests, targets, fingerprints)
+
+
+def _of_test(tests: Samples) -> dict[str, str]:
+    return {"test": fingerprint(tests.ids)}
 
 
 def fingerprint(*arrays: NDArray[Any] | None) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from fedsieve.common.data import Dataset, Schema
 from fedsieve.common.data.cells import is_numeral
 from fedsieve.common.settings import S, SchemaSettings, merged
-from fedsieve.server.run.records import Progress
+from fedsieve.server.run.records import Progress, Remedy
 
 # The defaults under which a run of format 1 began. It had no limit on the tail.
 _FORMAT_1 = {
@@ -14,13 +14,16 @@ _FORMAT_1 = {
     "task": "classification",
     "audit": {"threshold": 0.05, "tail": 1, "sealed": 0.75, "score": "ratio", "withdraw": 0.05},
 }
+# Its clients have trained on all of their samples, so only folds can measure them.
+_FORMAT_2 = {"audit": {"cycles": 4, "holdout": 0}, "remedy": {"name": "none"}}
 
 
 def upgrade_settings(settings: S, version: int) -> S:
     """The settings with which a run of this format goes on."""
-    if version > 1:
+    if version > 2:
         return settings
-    return settings.model_validate(merged(_FORMAT_1, settings.model_dump(exclude_unset=True)))
+    defaults = merged(_FORMAT_2, _FORMAT_1 if version == 1 else {})
+    return settings.model_validate(merged(defaults, settings.model_dump(exclude_unset=True)))
 
 
 def schema_of_format(
@@ -40,8 +43,20 @@ def schema_of_format(
 
 def upgrade_checkpoint(progress: Progress, version: int, settings: dict[str, Any]) -> None:
     """`settings` are those that the run began with."""
+    if version < 3:
+        progress.earlier_rounds = progress.cycle * settings["rounds"]
+        for audit in progress.audits:
+            audit.remedy = Remedy(withdraw=_earlier_share(progress, audit.cycle))
+        progress.remedy = Remedy(withdraw=_earlier_share(progress, progress.cycle))
     if version == 1 and progress.training and settings["rule"]["name"] == "sieve":
         strategy = dict(dict(progress.training["items"])["strategy"]["items"])
         for _, row in strategy["client_history"]["items"]:
             leads, steps, _, _, rounds, *suspicion = row
             row[:] = [leads, steps, rounds, *suspicion]
+
+
+def _earlier_share(progress: Progress, cycle: int) -> float:
+    """What the clients withdrew before a cycle. What they were asked for was not recorded."""
+    counts = progress.counts.values()
+    withdrawn = sum(sum(told.withdrawn[cycle : cycle + 1]) for told in counts)
+    return withdrawn / max(1, sum(told.samples for told in counts))

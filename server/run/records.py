@@ -1,19 +1,17 @@
 """What a run stores about itself. docs/files.md describes the formats."""
 
+import datetime
 from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, Field, model_validator
 
-from fedsieve.common.data import Schema
-from fedsieve.common.protocol.messages import ClientCounts
+from fedsieve.common.protocol.notes import ClientCounts, Plan
 from fedsieve.common.storage.files import FORMAT
+from fedsieve.common.storage.model_file import MODEL, RELEASED, RunVerdict
 from fedsieve.server.audit import AuditReport
+from fedsieve.server.audit.combined import CombinedReport
 from fedsieve.server.audit.prior import Estimate
-from fedsieve.server.audit.verdict import Verdict
 from fedsieve.server.strategy.judge import RoundReport
-
-RunVerdict = Verdict | Literal["skipped"]
-RELEASED = ("passed", "skipped")
 
 
 class Manifest(BaseModel):
@@ -83,14 +81,36 @@ class ClientSummary(Tally):
     samples: int
     withdrawn: int
     unknown: int = 0
+    spared: int = 0
     found: float | None = None
     epsilon: float | None = None
 
 
-class CycleAudit(Measured, AuditReport):
+class Remedy(BaseModel):
+    """What is done about leakage in one cycle. Only withdrawal lasts into later ones by itself."""
+
+    withdraw: float = 0
+    """The share that clients are asked to withdraw before it."""
+    withdraw_at: list[str] = []
+    """Who is asked. By default, everyone."""
+    bound: float = 0
+    noise: float = 0
+    """The noise in the weights, as a multiple of the most that one sample can move them."""
+    bound_at: list[str] = []
+    """Clients who bound their losses, whatever the others do."""
+    left_out: list[str] = []
+
+
+class CycleAudit(Measured, CombinedReport):
     """The audit of one cycle's model."""
 
     cycle: int
+    remedy: Remedy = Remedy()
+    recall: dict[str, float] = {}
+    risk: dict[str, float] = {}
+    """By class, on the same data as the metrics: the mean predicted probability."""
+    merit: float = 0
+    """By which remedies are compared."""
     shadow_withdrawn: int = 0
     shadow_admitted: int = 0
     """The server's own changes after this audit."""
@@ -100,6 +120,9 @@ class SavedAudit(AuditReport):
     """audit.json, from `fedsieve audit`."""
 
     format: int = FORMAT
+    date: datetime.date | None = None
+    release: str | None = None
+    sha256: str | None = None
     settings: dict[str, Any]
 
 
@@ -112,6 +135,14 @@ class Progress(BaseModel):
     frozen: dict[str, str] | None = None
     """The hashes of the frozen weights, which no checkpoint holds."""
     holders: list[str] = []
+    plan: Plan | None = None
+    remedy: Remedy = Remedy()
+    """This cycle's."""
+    usual_units: int = 0
+    """The median client's, when the plan was made."""
+    gradient_norm: float | None = None
+    class_rates: list[float] = []
+    """These are as the clients found them at the first audit."""
     tallies: dict[str, Tally] = {}
     cycle_tallies: dict[str, Tally] = {}
     unchanged_rounds: int = 0
@@ -128,26 +159,23 @@ class Progress(BaseModel):
     training: Any = None
     """The strategy's state and the draws so far, as `split_state` gives them."""
 
+    earlier_rounds: int = 0
+    """In all the cycles before this one."""
+
     def client_summaries(self, epsilons: dict[str, float]) -> dict[str, ClientSummary]:
+        audited = self.audits[-1].clients if self.audits else {}
         return {
             name: ClientSummary(
                 **dict(self.tallies.get(name, Tally())),
                 samples=told.samples,
                 withdrawn=sum(told.withdrawn),
                 unknown=told.unknown,
-                found=told.found,
+                spared=told.spared,
+                found=audited[name].found if name in audited else None,
                 epsilon=epsilons.get(name),
             )
             for name, told in sorted(self.counts.items())
         }
-
-
-class ModelNote(BaseModel):
-    """What a model file says of itself."""
-
-    model: str
-    data_schema: Schema
-    verdict: RunVerdict
 
 
 class Summary(Measured):
@@ -162,11 +190,19 @@ class Summary(Measured):
     verdict: RunVerdict | Literal["running"]
     """It is stored only once the run has ended, and so never as running."""
     audits: list[CycleAudit]
+    """The last is that of the model that the run ended with."""
     clients: dict[str, ClientSummary]
     rounds: int
     unchanged_rounds: int
     privacy: str | None = None
     """With DP-SGD: what ε is claimed, or why none is."""
+    has_test_data: bool = True
+    """If not, the metrics are the clients', on samples that the model did not see."""
+    date: datetime.date | None = None
+    release: str | None = None
+    sha256: str | None = None
+    """Of the model's file. Formats 1 and 2 had none of these three."""
+    plan: Plan | None = None
     settings: dict[str, Any]
 
     @property
@@ -175,4 +211,4 @@ class Summary(Measured):
 
     @property
     def model_file(self) -> str:
-        return "model.safetensors" if self.released else "unreleased.safetensors"
+        return MODEL if self.released else "unreleased.safetensors"

@@ -1,5 +1,6 @@
 """Audits a saved model, whether it was trained here or not."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,13 +16,13 @@ from fedsieve.common.errors import InputError
 from fedsieve.common.protocol.weights import as_array
 from fedsieve.common.settings import ModelAuditSettings
 from fedsieve.common.storage.files import Arrays, read_stored
-from fedsieve.common.storage.model_file import load_weights
+from fedsieve.common.storage.model_file import MODEL, ModelNote, load_weights
 from fedsieve.common.task.building import build_model, task_for
 from fedsieve.common.task.devices import use_threads
 from fedsieve.common.task.rehearsal import rehearse
 from fedsieve.server.audit import Auditor, References, Shadow
 from fedsieve.server.audit.auditor import Findings
-from fedsieve.server.run.records import ModelNote, Summary
+from fedsieve.server.run.records import Summary
 from fedsieve.server.run.store import SUMMARY, read_summary
 
 
@@ -36,9 +37,9 @@ class SavedModel:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """From a run's folder, or a safetensors file."""
+        """From a run's folder, a client's folder for a run, or a safetensors file."""
         if path.is_dir():
-            path /= read_summary(path).model_file
+            path /= MODEL if (path / MODEL).exists() else read_summary(path).model_file
         try:
             with safe_open(path, framework="pt") as file:
                 if "sha256" not in (file.metadata() or {}):
@@ -51,6 +52,10 @@ class SavedModel:
         note, arrays = read_stored(path, ModelNote)
         in_run = path.with_name(SUMMARY).exists()
         return cls(path, arrays, note, read_summary(path.parent) if in_run else None)
+
+    def sha256(self) -> str:
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     def defaults(self) -> dict[str, Any]:
         """The settings that it was trained with, as far as they are known."""
@@ -126,7 +131,7 @@ def audit_saved(
     use_threads(model)
     task = task_for(schema, settings.model, settings.loss)
     rehearse(task, model, shadow.samples, settings.training.batch_size)
-    cycle = max(0, len(run.audits) - 1) if run else settings.remedy.after
+    cycle = (run.audits[-1].cycle if run.audits else 0) if run else settings.remedy.after
     references = References(cache, settings.method(cycle), schema, clients=1, members=1)
     if run:
         own = sum(client.samples for client in run.clients.values())

@@ -36,6 +36,7 @@ _FREE_TO_CHANGE: dict[str, Any] = {
     "network": True,
     "data": True,
     "device": True,
+    "init": True,
     "shadow": True,
     "test": True,
     "audit": {"targets"},
@@ -204,6 +205,7 @@ def summary_so_far(folder: Path) -> Summary:
         clients=progress.client_summaries({}),
         rounds=rounds,
         unchanged_rounds=progress.unchanged_rounds,
+        plan=progress.plan,
         settings=read_json(folder / MANIFEST, Manifest).public_settings,
     )
 

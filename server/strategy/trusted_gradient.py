@@ -14,6 +14,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fedsieve.common.data import Samples
 from fedsieve.common.learner import Assignment
+from fedsieve.common.optimizers.building import (
+    check_optimizer,
+    learning_rate,
+    take_step,
+    wide_copies,
+)
 from fedsieve.common.protocol.messages import NOTICE, TRAIN, Setback, pack, record_of
 from fedsieve.common.protocol.weights import (
     BUFFERS,
@@ -35,25 +41,20 @@ from fedsieve.server.rules import Rule, Selection
 from fedsieve.server.strategy.anchor import Anchor
 from fedsieve.server.strategy.base import ReportingStrategy, buffer_median
 from fedsieve.server.strategy.judge import AnyRule, Judge, RoundReport
-from fedsieve.server.strategy.optimizer import (
-    check_optimizer,
-    learning_rate,
-    take_step,
-    wide_copies,
-)
 from fedsieve.server.strategy.validation import validate
 
 log = logging.getLogger(__name__)
 
 _LARGE_MODEL = 5_000_000
+_STEERING_KEYS = "seed", "cycle", "run", "folds", "fold_count"
 
 
 class TrustedGradient(ReportingStrategy):
     """Steps an optimizer with the second mean of the gradients that a rule trusts.
 
     Clients answer with `fedsieve.client.reply_with_gradient`: examples/own_apps.py runs both sides.
-    They get the config of `start` as the record `config`. Its keys `seed`, `cycle`, `run` and `ttl`
-    also steer the round.
+    They get the config of `start` as the record `config`. Its keys `seed`, `cycle`, `run`, `ttl`,
+    `folds` and `fold_count` also steer the round.
 
     A further call of `start`, with the weights that the last one gave, goes on where that ended.
     For a model of five million parameters or more, `aggregate_train` empties the replies' arrays.
@@ -137,7 +138,7 @@ class TrustedGradient(ReportingStrategy):
         if server_round == 1 or arrays is not self._published:
             self.flat.model.load_state_dict(arrays.to_torch_state_dict())
         work = Assignment.model_validate(
-            {key: config[key] for key in ("seed", "cycle", "run") if key in config}
+            {key: config[key] for key in _STEERING_KEYS if key in config}
             | self.recipe.model_dump()
             | {"round": self._earlier_rounds + server_round, "request": self._work.request}
             | {"learning_rate": learning_rate(self.optimizer)}
@@ -241,7 +242,7 @@ class TrustedGradient(ReportingStrategy):
 
     @property
     def _group(self) -> str:
-        return f"{self._work.cycle}.{self._work.round}"
+        return ".".join(map(str, [self._work.cycle, self._work.round, *self._work.folds[:1]]))
 
     def _begin(self, arrays: ArrayRecord) -> None:
         """Going on keeps the momentum, and takes the next batches and not the first ones again."""

@@ -1,4 +1,4 @@
-"""The noise that turns an optimizer's steps into SGLD."""
+"""Noise that the server adds to an optimizer's steps."""
 
 from typing import Any
 
@@ -14,6 +14,22 @@ from fedsieve.common.task.devices import seeded
 _KNOWN = (SGD, Adam, AdamW, RMSprop)
 # A weight with hardly any gradient would otherwise get noise without bound.
 _MIN_SHARE_OF_MEAN = 0.1
+
+
+def add_gradient_noise(
+    optimizer: Optimizer, schedule: LRScheduler, method: Method, name: int | str
+) -> None:
+    """For plain SGD, where it is the same as noise on the weights. Selection never sees it."""
+
+    @torch.no_grad()
+    def add_noise(*_: object) -> None:
+        with seeded(method.seed, name, schedule.last_epoch, "noise"):
+            for group in optimizer.param_groups:
+                for weights in group["params"]:
+                    noise = torch.randn(weights.shape).to(weights)
+                    weights.add_(noise, alpha=group["lr"] * method.noise)
+
+    optimizer.register_step_post_hook(add_noise)
 
 
 def add_langevin_noise(

@@ -9,11 +9,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from fedsieve.common.errors import InputError
+from fedsieve.common.optimizers.muon import MuonWithAdamW
+from fedsieve.common.optimizers.noise import add_gradient_noise, add_langevin_noise
 from fedsieve.common.plugins import resolve
 from fedsieve.common.protocol.weights import FlatModel, as_array, unflatten
 from fedsieve.common.settings import Method, OptimizerSettings
-from fedsieve.server.strategy.langevin import add_langevin_noise
-from fedsieve.server.strategy.muon import MuonWithAdamW
 
 _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     name: kind
@@ -50,6 +50,8 @@ def optimizer_for(model: nn.Module, method: Method, name: int | str) -> tuple[Op
     optimizer, schedule = build_optimizer(model, method.optimizer, method.rounds)
     if method.temperature:
         add_langevin_noise(optimizer, schedule, method, name)
+    if method.noise:
+        add_gradient_noise(optimizer, schedule, method, name)
     return optimizer, schedule
 
 

@@ -1,0 +1,82 @@
+"""Answers the server's questions about a model, from samples that the model did not see."""
+
+import itertools
+
+import numpy as np
+import torch
+
+from fedsieve.client.exposure import Exposure, models_in
+from fedsieve.client.findings import Findings
+from fedsieve.client.participant import Participant
+from fedsieve.common.learner import Learner
+from fedsieve.common.membership.ranks import FEWEST_UNITS
+from fedsieve.common.protocol.notes import Assessment, ClientReport, Shifts
+from fedsieve.common.protocol.weights import FlatModel
+from fedsieve.common.storage.files import Arrays
+from fedsieve.common.task.building import build_model
+from fedsieve.common.task.evaluation import outputs_of
+from fedsieve.common.task.losses import class_logits
+from fedsieve.common.task.quality import Quality
+
+_MAX_CALIBRATED, _CALIBRATION_STEPS, _MAX_SHIFT = 5000, 100, 20
+
+
+def assess(client: Participant, note: Assessment, arrays: Arrays) -> ClientReport:
+    """It changes nothing but the owner's records."""
+    ledger, learner = client.ledger, client.learner
+    cross_validated = note.plan.cross_validates and client.settings.join_folds
+    seen = client.seen_by_references(note, arrays)
+    counts, posteriors = None, np.empty(0)
+    if note.plan.is_audited:
+        exposure = Exposure.measure(ledger, learner, note, arrays, seen)
+        counts, posteriors = exposure.evidence(cross_validated=cross_validated)
+
+    unseen = ~seen[:, : len(ledger.own)] if cross_validated else ledger.is_held_out[None]
+    models = itertools.islice(models_in(learner, note, arrays), int(cross_validated), None)
+    parts = [
+        Quality.measure(learner.task, model, ledger.own[rows])
+        for rows, model in zip(unseen, models, strict=False)
+        if rows.any()
+    ]
+    tested = unseen.any(axis=0)
+    quality = (
+        Quality.pooled(parts).model_copy(update={"samples": int(tested.sum())}) if parts else None
+    )
+    findings = Findings(quality, cross_validated, ledger.own.ids[: len(posteriors)], posteriors)
+    findings.write(client.folder, note.cycle)
+    findings.write_table(client.folder, ledger, client.places)
+
+    if quality and len(np.unique(ledger.units[tested])) >= FEWEST_UNITS:
+        sizes = np.bincount(ledger.own.y[tested]) if quality.recall else np.zeros(0)
+        common = [
+            client.offer.data_schema.classes[i] for i in np.flatnonzero(sizes >= FEWEST_UNITS)
+        ]
+        told = quality.model_copy(update={"recall": {n: quality.recall[n] for n in common}})
+    else:
+        told = None
+    norm = _usual_norm(client) if note.wants_norm else None
+    return ClientReport(counts=counts, quality=told, gradient_norm=norm)
+
+
+def calibrate(client: Participant, note: Assessment, arrays: Arrays) -> Shifts:
+    """Remedies make a rare class rarer. These shifts bring back the first cycle's mean risks."""
+    ledger, first = client.ledger, Findings.read(client.folder, 0)
+    if not first or not first.quality or first.quality.samples < FEWEST_UNITS:
+        return Shifts(logits=[])
+    samples = ledger.own if first.cross_validated else ledger.own[ledger.is_held_out]
+    samples = samples[:: 1 + len(samples) // _MAX_CALIBRATED]
+    wanted, shifts = torch.tensor(list(first.quality.risk.values())).clamp(min=1e-9), []
+    for model in models_in(client.learner, note, arrays):
+        logits = class_logits(outputs_of(client.learner.task, model, samples).flatten(1))
+        shift = torch.zeros(len(wanted), dtype=logits.dtype)
+        for _ in range(_CALIBRATION_STEPS):
+            shift += (wanted / (logits + shift).softmax(dim=1).mean(dim=0).clamp(min=1e-9)).log()
+        shifts.append((shift - shift.mean()).clamp(-_MAX_SHIFT, _MAX_SHIFT).tolist())
+    return Shifts(logits=shifts)
+
+
+def _usual_norm(client: Participant) -> float | None:
+    learner = client.learner
+    model = build_model(learner.task, "norm", device=client.settings.device)
+    FlatModel(model).load(client.frozen)
+    return Learner(model, learner.samples, name=learner.name, task=learner.task).usual_norm()

@@ -1,0 +1,1 @@
+"""What the server and its clients both use to measure membership leakage."""

@@ -1,0 +1,1 @@
+"""torch optimizers that step with a flat gradient, for the server and for training alone."""

@@ -1,0 +1,75 @@
+"""What every stage of a run works with."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from torch import nn
+
+from fedsieve.common.protocol.notes import Plan
+from fedsieve.common.settings import ServerSettings
+from fedsieve.common.task import Task
+from fedsieve.common.task.building import build_model, task_for
+from fedsieve.server.federation.class_rates import has_rare_class, output_bias
+from fedsieve.server.federation.cycle import Training
+from fedsieve.server.federation.events import Listener
+from fedsieve.server.federation.own_app import OwnApp
+from fedsieve.server.federation.remedy import method_for
+from fedsieve.server.run.holdings import Holdings
+from fedsieve.server.run.origin import Start
+from fedsieve.server.run.records import Progress, Tally
+from fedsieve.server.run.store import RunStore
+
+
+@dataclass
+class RunContext:
+    settings: ServerSettings
+    holdings: Holdings
+    store: RunStore
+    progress: Progress
+    on_event: Listener
+    app: OwnApp | None
+
+    @cached_property
+    def task(self) -> Task:
+        return task_for(self.holdings.schema, self.settings.model, self.settings.loss)
+
+    @cached_property
+    def start(self) -> Start:
+        return Start.of(self.settings, self.task)
+
+    @property
+    def run(self) -> str:
+        return self.store.manifest.run
+
+    @property
+    def plan(self) -> Plan:
+        return self.progress.plan or Plan()
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the run may change the training by itself."""
+        return self.settings.remedy.name == "auto" and not self.app
+
+    def first_model(self) -> nn.Module:
+        seed, device = self.holdings.setup.secret, self.settings.device
+        return self.start.applied_to(build_model(self.task, seed, device=device))
+
+    def rare_class_bias(self, model: nn.Module) -> slice | None:
+        """Where the classes' rates can be put right, if that is needed."""
+        is_needed = has_rare_class(self.progress.class_rates)
+        return output_bias(model, self.holdings.schema) if is_needed else None
+
+    def training(self) -> Training:
+        """This cycle's."""
+        model, progress = self.first_model(), self.progress
+        can_balance = self.rare_class_bias(model) is not None
+        method = method_for(self.settings, self.holdings, progress, can_balance=can_balance)
+        settings = self.settings.without(len(progress.remedy.left_out))
+        return Training(settings, self.holdings, method, self.task, model, self.run, progress.cycle)
+
+
+def mostly_unheard(tallies: dict[str, Tally], names: list[str]) -> list[str]:
+    """Those who were mostly suspect or away: the model has hardly seen their samples."""
+    usual = np.median([tally.asked for tally in tallies.values()])
+    return [name for name in names if 2 * tallies.get(name, Tally()).trusted < usual]

@@ -1,0 +1,142 @@
+"""Chooses the next remedy from the audits so far. docs/audit.md explains the order."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsieve.common.settings import ServerSettings
+from fedsieve.server.federation.revisions import share_to_withdraw
+from fedsieve.server.run.records import CycleAudit, Progress, Remedy
+
+_BOUNDS = (0.7, 1.0)
+# Where units are many, fewer of them are hard, and so less noise hides them.
+_FIRST_NOISE, _NOISE_RANGE, _NOISE_STEPS = 50, (0.25, 12), (1.4, 2.5)
+_NEGLIGIBLE_COST = 0.005
+_NEAR_MISS = 2
+_OWN_REMEDIES = 2
+
+
+@dataclass(frozen=True)
+class Ladder:
+    settings: ServerSettings
+    progress: Progress
+    is_automatic: bool
+    """Whether it may change the training, and not only the membership."""
+    is_classifier: bool
+    samples_are_dear: bool
+    """Withdrawal cannot be undone, and costs most where samples are fewest."""
+
+    def next(self) -> Remedy | None:
+        """None once a model is as good as can be had, or no step would change anything."""
+        last, best = self._audits[-1], self._best()
+        if last.is_cleared and not best:
+            return self._for_single_clients() if self.settings.audit.cycles > 1 else None
+        if len(self._audits) - self._cycles_for_single_clients() >= self.settings.audit.cycles:
+            return None
+        if best:
+            return self._cheaper(best)
+        if not last.calls_for_retraining:
+            return None
+        if self._withdrawal_can_help():
+            return self._with(withdraw=share_to_withdraw(last, self.settings.audit))
+        if not self.is_automatic:
+            return self._with() if last.cycle < self.settings.remedy.after else None
+        return self._more_noise() or self._next_bound()
+
+    def chosen(self) -> CycleAudit:
+        return self._best() or self._audits[-1]
+
+    @property
+    def _audits(self) -> list[CycleAudit]:
+        return self.progress.audits
+
+    def _best(self) -> CycleAudit | None:
+        passed = (a for a in self._audits if a.verdict == "passed" and not a.standing("at risk"))
+        return max(passed, key=lambda audit: audit.merit, default=None)
+
+    def _with(self, **changes: object) -> Remedy:
+        return self.progress.remedy.model_copy(update={"withdraw": 0, "withdraw_at": []} | changes)
+
+    def _withdrawal_can_help(self) -> bool:
+        last, wanted = self._audits[-1], self.settings.audit.withdraw
+        rooms = sorted(told.room / max(1, told.samples) for told in self.progress.counts.values())
+        changed = sum(bool(told.withdrawn[-1:] != [0]) for told in self.progress.counts.values())
+        is_stuck = last.remedy.withdraw and changed <= self.settings.faulty
+        if not wanted or is_stuck or not rooms[-1 - min(self.settings.faulty, len(rooms) - 1)]:
+            return False
+        if wanted != "exposed" or not self.is_automatic:
+            return True
+        if self.samples_are_dear or last.remedy.noise or last.remedy.bound:
+            return False
+        is_first = not any(audit.remedy.withdraw for audit in self._audits)
+        return is_first or share_to_withdraw(last, self.settings.audit) <= float(np.median(rooms))
+
+    def _more_noise(self) -> Remedy | None:
+        last = self._audits[-1]
+        if not self.progress.gradient_norm or last.remedy.bound:
+            return None
+        if not last.remedy.noise:
+            units = self.progress.usual_units * len(self.progress.holders)
+            return self._with(noise=float(np.clip(_FIRST_NOISE / math.sqrt(units), 0.25, 4)))
+        noise = last.remedy.noise * float(np.clip(1.15 * last.excess, *_NOISE_STEPS))
+        return self._with(noise=noise) if noise <= _NOISE_RANGE[1] else None
+
+    def _next_bound(self, to_beat: float = -math.inf) -> Remedy | None:
+        tried = [audit for audit in self._audits if audit.remedy.bound]
+        if len(tried) >= len(_BOUNDS):
+            return None
+        if tried and (
+            tried[-1].is_cleared or tried[-1].excess > _NEAR_MISS or tried[-1].merit < to_beat
+        ):
+            return None
+        return self._with(noise=0, bound=_BOUNDS[len(tried)])
+
+    def _cheaper(self, best: CycleAudit) -> Remedy | None:
+        """A model has passed. Try whatever else might pass at less cost."""
+        plain = [a for a in self._audits if not a.remedy.noise and not a.remedy.bound][-1]
+        if plain.merit - best.merit <= _NEGLIGIBLE_COST * abs(plain.merit):
+            return None
+        if self.is_classifier and (bounded := self._next_bound(best.merit)):
+            return bounded
+        weakest = min(audit.remedy.noise or math.inf for audit in self._audits)
+        has_room = best.excess < 1 / _NOISE_STEPS[0]
+        if best.remedy.noise == weakest > _NOISE_RANGE[0] and has_room:
+            return self._with(bound=0, noise=weakest * max(1.15 * best.excess, 0.5))
+        return None
+
+    def _for_single_clients(self) -> Remedy | None:
+        """A client's word governs only its own data: only its own training changes."""
+        last, now = self._audits[-1], self.progress.remedy
+        flagged, done = last.standing("at risk", "over"), self._cycles_for_single_clients()
+        asked = {name for audit in self._audits for name in audit.remedy.withdraw_at}
+        roomy = [n for n in flagged if n not in asked and self.progress.counts[n].room]
+        if done < _OWN_REMEDIES:
+            if roomy and self.settings.audit.withdraw and not self.samples_are_dear:
+                exposed = max(
+                    max(2 * last.clients[n].leakage, last.clients[n].found) for n in roomy
+                )
+                return self._with(withdraw=exposed, withdraw_at=roomy)
+            if self.is_automatic and (new := [n for n in flagged if n not in now.bound_at]):
+                return self._with(bound_at=[*now.bound_at, *new])
+        left_out, origin = (
+            [*now.left_out, *last.standing("over")],
+            self.progress.plan.origin if self.progress.plan else None,
+        )
+        is_in_first_weights = origin and not origin.passed
+        if (
+            not last.standing("over")
+            or is_in_first_weights
+            or 2 * len(left_out) >= len(self.progress.counts)
+        ):
+            return None
+        return self._with(left_out=left_out)
+
+    def _cycles_for_single_clients(self) -> int:
+        """They follow only where the pooled evidence has passed, so they are no further tries."""
+        count = 0
+        for audit in self._audits[:-1]:
+            if audit.is_cleared and not audit.standing("at risk", "over"):
+                break
+            count += audit.is_cleared
+        return count
