@@ -141,10 +141,9 @@ class Learner:
 
     def usual_norm(self) -> float | None:
         """The median length of one sample's gradient. None if gradients cannot be clipped."""
-        self.flat.model.train()
         try:
-            check_bound(self.flat.model, self._losses, len(self.samples))
-        except (InputError, RuntimeError, ValueError):
+            clipped_sum(self.flat.model.train(), self._losses, self.next_rows(Assignment()), 1)
+        except Exception:  # Opacus's hooks fail in many ways
             return None
         alone = (Assignment(batch_size=1, momentum=0, round=i + 1) for i in range(_NORMS))
         return float(np.median([self.gradient(work).norm().item() for work in alone])) or None

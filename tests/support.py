@@ -98,9 +98,14 @@ def summary_of(folder):
 
 
 def assert_each_round_once(folder, per_cycle):
-    cycles = max(1, len(summary_of(folder)["audits"]))
+    """A cycle with noise chooses its own number of rounds."""
+    audits = sorted(summary_of(folder)["audits"], key=lambda audit: audit["cycle"]) or [{}]
     logged = [(line["cycle"], line["round"]) for line in rounds_of(folder)]
-    assert logged == [(c, r + 1) for c in range(cycles) for r in range(per_cycle)]
+    lengths = [
+        max(r for c, r in logged if c == cycle) if audit.get("remedy", {}).get("noise") else per_cycle
+        for cycle, audit in enumerate(audits)
+    ]
+    assert logged == [(c, r + 1) for c, length in enumerate(lengths) for r in range(length)]
 
 
 def processes_naming(text):

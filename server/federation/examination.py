@@ -49,6 +49,8 @@ class Examination:
         self.unheard = set(
             mostly_unheard(self.context.progress.cycle_tallies, list(self.context.progress.counts))
         )
+        self._unmeasured: set[str] = set()
+        """Clients whom the model has heard, but whom the fold models that stand for it have not."""
         self._references: list[Arrays] = []
         self._seen: Mask | None = None
 
@@ -59,7 +61,8 @@ class Examination:
             self.findings = self._audit_shadow(shadow)
         if context.plan.folds:
             self._references, unheard = train_folds(context, training, self.roster)
-            self.unheard |= unheard
+            if context.plan.cross_validates:
+                self._unmeasured = unheard - self.unheard
         elif shadow.samples:
             self._references, self._seen = shared_references(
                 shadow,
@@ -151,7 +154,8 @@ class Examination:
     def _verdict(self, reports: dict[str, ClientReport]) -> CombinedReport:
         context, settings = self.context, self.context.settings.audit
         left_out = context.progress.remedy.left_out
-        counts = {n: r.counts for n, r in reports.items() if r.counts and n not in left_out}
+        silent = {*left_out, *self._unmeasured}
+        counts = {n: r.counts for n, r in reports.items() if r.counts and n not in silent}
         pooled = judge_together(
             [found for name, found in counts.items() if name not in self.unheard],
             self.cycle.training.settings.faulty,

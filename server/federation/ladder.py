@@ -11,9 +11,9 @@ from fedsieve.server.run.records import CycleAudit, Progress, Remedy
 
 _BOUNDS = (0.7, 1.0)
 # Where units are many, fewer of them are hard, and so less noise hides them.
-_FIRST_NOISE, _NOISE_RANGE, _NOISE_STEPS = 50, (0.25, 12), (1.4, 2.5)
+_FIRST_NOISE, _NOISE_RANGE, _NOISE_STEPS = 55, (0.25, 12), (1.4, 2.5)
 _NEGLIGIBLE_COST = 0.005
-_NEAR_MISS = 2
+_NEAR_MISS = 1.3
 _OWN_REMEDIES = 2
 
 

@@ -18,7 +18,7 @@ _WARM_UP = 0.2
 # A client with under half of the median's samples would repeat each far more often than the rest.
 _FAIR_SHARE = 0.5
 # How far the noise moves a model's outputs, in logits or in a number's standard deviations.
-_NOISE_IN_LOGITS, _NOISE_IN_NUMBERS = 0.7, 0.08
+_NOISE_IN_LOGITS, _NOISE_IN_NUMBERS = 0.5, 0.08
 _FEWEST_ROUNDS, _LONGEST_STEP = 100, 60
 _COSINE_NOISE = math.sqrt(3 / 8)
 _BALANCING, _MAX_CLASS_WEIGHT = 0.75, 3
