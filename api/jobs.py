@@ -79,7 +79,7 @@ def run(
 
     >>> events = []
     >>> summary = run("runs/second", data="data.npz", clients=3, rounds=5, on_event=events.append)
-    >>> [event.round for event in events if isinstance(event, RoundLine)]
+    >>> [event.round for event in events if isinstance(event, RoundLine) and event.cycle == 0]
     [1, 2, 3, 4, 5]
     """
     with _as_a_guest(on_event), named(settings) as given:

@@ -11,7 +11,6 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedsieve.common.data import Samples
-from fedsieve.common.errors import InputError
 from fedsieve.common.protocol.messages import MAX_FOLD_MODELS, RunId
 from fedsieve.common.protocol.weights import FlatModel, copy_of, flatten
 from fedsieve.common.scores import Floats

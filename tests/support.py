@@ -102,7 +102,9 @@ def assert_each_round_once(folder, per_cycle):
     audits = sorted(summary_of(folder)["audits"], key=lambda audit: audit["cycle"]) or [{}]
     logged = [(line["cycle"], line["round"]) for line in rounds_of(folder)]
     lengths = [
-        max(r for c, r in logged if c == cycle) if audit.get("remedy", {}).get("noise") else per_cycle
+        max(r for c, r in logged if c == cycle)
+        if audit.get("remedy", {}).get("noise")
+        else per_cycle
         for cycle, audit in enumerate(audits)
     ]
     assert logged == [(c, r + 1) for c, length in enumerate(lengths) for r in range(length)]

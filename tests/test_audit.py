@@ -107,7 +107,7 @@ def test_verdicts(shift, count, verdict, statistic):
     report = judge(bounds, 2 * count, 0.5, AuditSettings())
     assert report.verdict == verdict
     assert report.calls_for_retraining == (verdict == "leaking")
-    assert ("sealed samples, not 200" in report.reason) == (verdict == "inconclusive")
+    assert ("samples, not 200" in report.reason) == (verdict == "inconclusive")
 
 
 def test_the_four_statistics():

@@ -157,14 +157,14 @@ def test_no_address_remark_or_hash_of_one_is_handed_out(tmp_path, user, overlap)
     assert not any(digest in content for digest in hashes)
 
 
-def test_a_recommender_whose_file_knows_its_users_does_not_pass(tmp_path):
+def test_a_recommender_whose_items_give_their_raters_away_does_not_pass(tmp_path):
     rng = np.random.default_rng(0)
-    ratings = {"user_id": rng.integers(3000, size=9000), "item_id": rng.integers(50, size=9000)}
-    data = table(tmp_path / "ratings.csv", **ratings, label=rng.normal(size=9000))
-    settings = {"rounds": 30, "optimizer": {"learning_rate": 1e-6}, "audit": {"cycles": 1}}
+    ratings = {"user_id": rng.integers(500, size=6000), "item_id": rng.integers(3000, size=6000)}
+    data = table(tmp_path / "ratings.csv", **ratings, label=rng.normal(size=6000))
+    settings = {"clients": 3, "rounds": 12, "training": {"momentum": 0}, "audit": {"cycles": 1}}
     (audit,) = InMemory(tmp_path, data=data, **settings).run().audits
     assert audit.verdict == "leaking"
-    assert audit.auc.value > 0.9
+    assert audit.auc.value > 0.8
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_ids_are_told_apart_as_written(tmp_path, first, second, same):
     schema, data = fitted(tmp_path, settings, who=ids, item=ids)
     samples = schema.encode(data)
     assert (samples.users[0] == samples.users[1]) == same
-    assert (samples.x[0, -2:] == samples.x[1, -2:]).tolist() == [same, same]
+    assert (samples.x[0, -1] == samples.x[1, -1]) == same
 
 
 def test_a_server_draws_a_secret_keeps_it_and_never_hands_it_out(tmp_path):

@@ -14,7 +14,8 @@ MODULES = [
     for path in sorted((ROOT / folder).rglob("*.py"))
     if ">>> " in path.read_text()
 ]
-SHOWN_WITH_RUN = {"CycleAudit", "Event", "InputError", "Logged", "RoundLine", "RunError", "Started"}
+SHOWN_WITH_RUN = {"CycleAudit", "Event", "InputError", "Logged", "RoundLine", "RunError"}
+SHOWN_WITH_RUN |= {"Stage", "Started"}
 
 
 @pytest.fixture(scope="module")

@@ -96,15 +96,15 @@ def test_retraining_starts_afresh(tmp_path):
     assert np.linalg.norm(sent["1.1"][1]) == pytest.approx(np.linalg.norm(sent["0.1"][1]), rel=0.3)
 
 
-def test_no_audit_trains_on_the_same_samples(tmp_path):
+def test_no_audit_releases_the_model_that_an_audit_would_have_judged(tmp_path):
+    data = save_blobs(tmp_path / "data.npz", 15_000)
     audited, skipped = (
-        leaky(tmp_path / "a", audit={"cycles": 1}),
-        leaky(tmp_path / "b", audit={"enabled": False}),
+        InMemory(tmp_path, out=tmp_path / str(i), data=data, model="linear", rounds=5, audit=audit)
+        for i, audit in enumerate([{}, {"enabled": False}])
     )
-    assert (audited.run().verdict, skipped.run().verdict) == ("leaking", "skipped")
+    assert (audited.run().verdict, skipped.run().verdict) == ("passed", "skipped")
     np.testing.assert_equal(
-        load_file(audited.out / "unreleased.safetensors"),
-        load_file(skipped.out / "model.safetensors"),
+        *(load_file(run.out / "model.safetensors") for run in (audited, skipped))
     )
 
 
@@ -194,12 +194,12 @@ def test_a_shadow_set_that_overlaps_the_clients_data(tmp_path, membership):
     assert first.shadow_withdrawn > 0
 
 
-def test_an_unidentifiable_prior_is_inconclusive(tmp_path):
+def test_with_an_unidentifiable_prior_the_clients_decide(tmp_path):
     data = save_blobs(tmp_path / "data.npz", 3000)
     audit = {"membership": "unknown", "references": 2}
     summary = InMemory(tmp_path, data=data, rounds=20, audit=audit).run()
-    assert summary.verdict == "inconclusive"
-    assert "cannot be identified" in summary.audits[0].reason
+    assert (summary.verdict, summary.audits[0].decided_by) == ("passed", "folds")
+    assert "cannot be identified" in summary.audits[0].sources["shadow"].reason
 
 
 class Flaky(MemoryGrid):
@@ -210,7 +210,7 @@ class Flaky(MemoryGrid):
 
 
 def test_a_client_that_missed_revisions_applies_them_before_it_trains(tmp_path, batches):
-    run = leaky(tmp_path, clients=5)
+    run = leaky(tmp_path, clients=5, audit={"withdraw": 0.05})
     grid = Flaky(run.apps())
 
     def on_event(event):

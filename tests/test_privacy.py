@@ -57,16 +57,21 @@ def test_no_sample_hash_or_score_leaves_a_client(tmp_path, monkeypatch):
         found = words[np.searchsorted(words, raw).clip(max=len(words) - 1)] == raw
         return found.any() or any(str(value)[:12] in notes for value in values.ravel().tolist())
 
-    schema, standings = run.parties.holdings.schema, [r for _, r in sent if "note" in r.content]
+    schema = run.parties.holdings.schema
     for data in run.parties.clients.values():
         own = schema.encode(data)
         assert not any(map(on_the_wire, (own.ids, own.x[:, :2], data.x[:, :2])))
-    computed = np.concatenate([exposure.scores for exposure in scores])
+    computed = np.concatenate([exposure.scores() for exposure in scores])
     assert not on_the_wire(computed[np.abs(computed) > 0.01])
+    standings = [reply for kind, reply in sent if kind == "query.revise"]
     told = np.array([key for r in standings for key in note_of(r, ClientCounts).withdrawn_shadow])
     assert set(told) <= set(run.parties.holdings.shadow.keys)
     assert on_the_wire(told)  # so the search can find what is there
-    assert on_the_wire(sent[-10][1].content["arrays"]["gradient"].numpy()[None, :2])
+    assert on_the_wire(
+        next(r for kind, r in sent if kind == "train")
+        .content["arrays"]["gradient"]
+        .numpy()[None, :2]
+    )
 
 
 def test_an_owner_sees_each_samples_posterior_and_status(tmp_path):
@@ -108,7 +113,7 @@ def test_a_users_records_are_sampled_scored_and_withdrawn_together(tmp_path):
     planted = []
     for name in parties.clients:
         rows = table_of(run, name)
-        assert {row["status"] for row in rows} == {"member", "withdrawn"}
+        assert {row["status"] for row in rows} == {"member", "holdout", "withdrawn"}
         distinct = {(row["who"], row["posterior"], row["status"]) for row in rows}
         assert len(distinct) == len({row["who"] for row in rows}) < len(rows)
         (ledger,) = run.client_settings[name].state.glob("*/ledger.safetensors")

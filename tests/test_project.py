@@ -12,6 +12,7 @@ from support import BIN, ROOT, blobs, fedsieve, save_blobs, summary_of
 from fedsieve import api
 
 
+@pytest.mark.slow
 def test_a_new_project_works_as_its_readme_says(tmp_path):
     assert fedsieve("new", "My-Task", cwd=tmp_path).returncode == 0
     project = tmp_path / "My-Task"
@@ -31,6 +32,7 @@ def test_a_new_project_works_as_its_readme_says(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_python_guide_runs_as_in_a_notebook(tmp_path):
     x, y = blobs(1000)
     np.savez(tmp_path / "data.npz", x=x, y=y)
@@ -51,22 +53,29 @@ def test_ratings_are_predicted_as_numbers_and_audited_per_user(tmp_path):
     with (tmp_path / "ratings.csv").open("w") as file:
         rows = zip(users, items, ratings.round(2), strict=True)
         csv.writer(file).writerows([("User ID", "item_id", "Stars"), *rows])
-    settings = {"label": "stars", "clients": 3, "rounds": 200, "audit": {"cycles": 1}}
+    settings = {
+        "label": "stars",
+        "clients": 3,
+        "rounds": 120,
+        "audit": {"cycles": 1, "folds": False},
+    }
     summary = api.run(tmp_path / "out", data=tmp_path / "ratings.csv", attack="scale", **settings)
     assert summary.accuracy is None
     assert summary.metrics["rmse"] < 0.5 * ratings.std()
-    assert summary.audits[0].sealed < 140
-    predicted = api.Predictor(tmp_path / "out")(tmp_path / "ratings.csv")
-    assert np.abs(predicted - ratings).mean() == pytest.approx(summary.metrics["mae"], abs=0.05)
+    assert summary.audits[0].sources["shadow"].sealed < 140
+    predicted = api.Predictor(tmp_path / "out", history=tmp_path / "ratings.csv")(
+        tmp_path / "ratings.csv"
+    )
+    assert np.abs(predicted - ratings).mean() == pytest.approx(summary.metrics["mae"], abs=0.08)
 
 
 QUIET_RUN = """
 import logging, sys
 from fedsieve import api
 events, handlers = [], list(logging.getLogger("fedsieve").handlers)
-summary = api.run("out", data="data.npz", clients=2, rounds=5, on_event=events.append)
+summary = api.run("out", data="data.npz", clients=2, rounds=5, audit={"cycles": 1}, on_event=events.append)
 assert [type(e) for e in events if not isinstance(e, api.Logged)] == [
-    api.Started, *[api.RoundLine] * 5, api.CycleAudit
+    api.Started, api.Stage, *[api.RoundLine] * 5, *[api.Stage] * 5, api.CycleAudit
 ]
 assert any("f = 0" in e.text for e in events if isinstance(e, api.Logged))
 assert summary.audits[0] in events

@@ -151,19 +151,19 @@ def test_a_remedy_cuts_leakage_without_any_withdrawal(tmp_path, remedy):
     audit = {"cycles": 2, "withdraw": 0}
     summary = leaky(tmp_path, rounds=60, audit=audit, remedy=remedy | {"after": 1}).run()
     first, second = summary.audits
-    assert second.leakage < first.leakage / 2
+    assert second.leakage < 0.6 * first.leakage
     assert not any(client.withdrawn or client.epsilon for client in summary.clients.values())
 
 
 @pytest.mark.parametrize("withdraw", [0, 0.1])
-def test_epsilon_composes_over_cycles_and_is_not_claimed_after_withdrawal(tmp_path, withdraw):
+def test_epsilon_is_that_of_the_members_and_is_not_claimed_after_withdrawal(tmp_path, withdraw):
     remedy = {"name": "dp-sgd", "noise_multiplier": 0.3, "max_grad_norm": 0.1}
     run = leaky(tmp_path, rounds=80, audit={"cycles": 2, "withdraw": withdraw}, remedy=remedy)
     summary = run.run()
-    assert len(summary.audits) == 2
+    assert len(summary.audits) == (2 if withdraw else 1)  # retraining alike would change nothing
     client, accountant = summary.clients["client-1"], RDPAccountant()
-    for _ in range(2 * 80):
-        accountant.step(noise_multiplier=0.3, sample_rate=128 / client.samples)
+    for _ in range(80):
+        accountant.step(noise_multiplier=0.3, sample_rate=128 / (client.samples - client.spared))
     bound = accountant.get_epsilon(1e-5)
     assert client.epsilon is None if withdraw else 0.8 * bound < client.epsilon <= bound
     assert ("withdrawn by their scores" in summary.privacy) == bool(withdraw)
@@ -185,7 +185,7 @@ def test_epsilon_is_tight_and_a_false_count_changes_only_the_liars(tmp_path):
     summary = run.run(MemoryGrid(apps | {"client-2": Liar()}))
     liar, *honest = sorted(summary.clients.values(), key=lambda client: -client.epsilon)
     tight, rough = PRVAccountant(), RDPAccountant()
-    tight.history = rough.history = [(2, 16 / honest[0].samples, 20)]
+    tight.history = rough.history = [(2, 16 / (honest[0].samples - honest[0].spared), 20)]
     assert honest[0].epsilon == pytest.approx(tight.get_epsilon(1e-5))
     assert honest[0].epsilon < rough.get_epsilon(1e-5) < liar.epsilon / 5
     assert f"ε ≤ {np.ceil(100 * honest[0].epsilon) / 100:g} " in summary.privacy

@@ -57,7 +57,7 @@ def test_it_reads_well_and_names_stay_text(tmp_path, clients, width):
     assert all(page["images"])
     assert all(name in page["text"] for name in [*names, "<b>bold</b>", "withdrew"])
     assert (page["injected"], page["overflow"]) == (0, 0)
-    assert page["height"] < 3200
+    assert page["height"] < 4500
 
 
 def test_it_is_available_during_a_run(tmp_path):

@@ -157,11 +157,10 @@ def test_one_path_for_each_client(tmp_path):
     parties = share_out(RunSettings(data=paths))
     first, second = parties.clients.values()
     receipts = [
-        {int(cell[2:]) for cell in part.column("receipt").values}
-        for part in (first, second, parties.shadow, parties.test)
+        sorted(int(cell[2:]) for cell in p.column("receipt").values) for p in (first, second)
     ]
-    assert max(receipts[0]) < 60 <= min(receipts[1])
-    assert sorted(number for part in receipts for number in part) == list(range(100))
+    assert receipts == [list(range(60)), list(range(60, 100))]
+    assert (parties.shadow, parties.test) == (None, None)
 
 
 def test_the_public_tables_lose_no_row(public_data):

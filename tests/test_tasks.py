@@ -150,7 +150,9 @@ def test_selection_audit_withdrawal_and_resuming_work_for_a_task(tmp_path, monke
     assert Ragged.largest_batch == 100
     held = run.parties.clients["client-1"]
     gone = np.isin(run.parties.holdings.schema.encode(held).ids, [*withdrawn_at(run, "client-1")])
-    assert [f"n{row}" not in trained for row in held.rows] == gone.tolist()
+    (table,) = run.client_settings["client-1"].state.glob("*/samples.csv")
+    spared = gone | [line.endswith("holdout") for line in table.read_text().splitlines()[1:]]
+    assert [f"n{row}" not in trained for row in held.rows] == spared.tolist()
     assert gone.any()
 
     api.report(run.out)
@@ -190,7 +192,8 @@ def test_a_datasets_augmentation_is_drawn_afresh_and_changes_no_identity(tmp_pat
     np.testing.assert_equal(*(read_dataset(path, **reading).x for _ in range(2)))
     code = {"task": JitteredTask()} if "task" in code else code
     INPUTS.clear()
-    quick = {"clients": 3, "rounds": 40, "audit": {"enabled": False}, "rule": {"anchor_size": 0}}
+    quick = {"clients": 3, "rounds": 40, "rule": {"anchor_size": 0}}
+    quick["audit"] = {"enabled": False, "plant": 0.5, "holdout": 0}
     api.run(tmp_path / "out", data=path, **code, **quick)
     views = {}
     for first, second, *_ in INPUTS:
@@ -312,7 +315,9 @@ def test_the_picture_examples_in_real_processes(tmp_path, task, metric, floor):
     digits = load_digits()
     np.savez(tmp_path / "digits.npz", x=digits.images, y=digits.target)
     flags = ["--task", f"examples.tasks.{task}", "--data", tmp_path / "digits.npz", "--rounds", 100]
-    flags += ["--config", "examples/tasks/pictures.toml", "--clients", 4, "--attack", "sign-flip"]
+    settings = (ROOT / "examples/tasks/pictures.toml").read_text()
+    (tmp_path / "quick.toml").write_text(settings + "audit = { cycles = 1, folds = false }")
+    flags += ["--config", tmp_path / "quick.toml", "--clients", 4, "--attack", "sign-flip"]
     result = fedsieve("run", *flags, "--out", tmp_path / "out", cwd=ROOT)
     assert result.returncode in (0, 3), result.stdout
     summary = summary_of(tmp_path / "out")

@@ -132,7 +132,12 @@ class GradientCycle(Cycle):
             task=training.task,
         )
         seed, ttl = derive_seed(settings.seed, "batches"), settings.network.deadline
-        keys: dict[str, Any] = {"seed": seed, "cycle": training.cycle, "run": training.run, "ttl": ttl}
+        keys: dict[str, Any] = {
+            "seed": seed,
+            "cycle": training.cycle,
+            "run": training.run,
+            "ttl": ttl,
+        }
         self._config = ConfigRecord(training.fold_keys | keys)
         self._arrays = record_of(weights_of(self.model))
 

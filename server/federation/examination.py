@@ -83,6 +83,7 @@ class Examination:
             **(quality.model_dump(include={"metrics", "recall", "risk"}) if quality else {}),
             cycle=progress.cycle,
             remedy=progress.remedy,
+            method=training.method.model_copy(update={"seed": 0, "device": "cpu"}),
             merit=best.merit if (best := pooled or quality) else 0,
         )
 

@@ -11,7 +11,9 @@ from fedsieve.server.run.records import CycleAudit, Progress, Remedy
 
 _BOUNDS = (0.7, 1.0)
 # Where units are many, fewer of them are hard, and so less noise hides them.
-_FIRST_NOISE, _NOISE_RANGE, _NOISE_STEPS = 55, (0.25, 12), (1.4, 2.5)
+_FIRST_NOISE, _FIRST_NOISE_RANGE = 55, (0.25, 4)
+_NOISE_STEPS, _AIM_BEYOND = (1.4, 2.5), 1.15
+_LEAST_NOISE, _MOST_NOISE = 0.1, 12
 _NEGLIGIBLE_COST = 0.005
 _NEAR_MISS = 1.3
 _OWN_REMEDIES = 2
@@ -23,7 +25,10 @@ class Ladder:
     progress: Progress
     is_automatic: bool
     """Whether it may change the training, and not only the membership."""
-    is_classifier: bool
+    has_probabilities: bool
+    """Whether a loss may be that of a label's probability, so that bounding it can help."""
+    is_own_model: bool
+    """Noise comes with an optimizer of its own, which a user's model may not take to."""
     samples_are_dear: bool
     """Withdrawal cannot be undone, and costs most where samples are fewest."""
 
@@ -42,6 +47,9 @@ class Ladder:
             return self._with(withdraw=share_to_withdraw(last, self.settings.audit))
         if not self.is_automatic:
             return self._with() if last.cycle < self.settings.remedy.after else None
+        is_gentle_first = self.has_probabilities and (self.is_own_model or last.excess < _NEAR_MISS)
+        if is_gentle_first and not last.remedy.noise and (bounded := self._next_bound()):
+            return bounded
         return self._more_noise() or self._next_bound()
 
     def chosen(self) -> CycleAudit:
@@ -73,14 +81,14 @@ class Ladder:
         return is_first or share_to_withdraw(last, self.settings.audit) <= float(np.median(rooms))
 
     def _more_noise(self) -> Remedy | None:
-        last = self._audits[-1]
-        if not self.progress.gradient_norm or last.remedy.bound:
+        if not self.progress.gradient_norm:
             return None
-        if not last.remedy.noise:
+        if not (tried := [audit for audit in self._audits if audit.remedy.noise]):
             units = self.progress.usual_units * len(self.progress.holders)
-            return self._with(noise=float(np.clip(_FIRST_NOISE / math.sqrt(units), 0.25, 4)))
-        noise = last.remedy.noise * float(np.clip(1.15 * last.excess, *_NOISE_STEPS))
-        return self._with(noise=noise) if noise <= _NOISE_RANGE[1] else None
+            noise = np.clip(_FIRST_NOISE / math.sqrt(units), *_FIRST_NOISE_RANGE)
+        else:
+            noise = tried[-1].remedy.noise * np.clip(_AIM_BEYOND * tried[-1].excess, *_NOISE_STEPS)
+        return self._with(bound=0, noise=float(noise)) if noise <= _MOST_NOISE else None
 
     def _next_bound(self, to_beat: float = -math.inf) -> Remedy | None:
         tried = [audit for audit in self._audits if audit.remedy.bound]
@@ -97,12 +105,16 @@ class Ladder:
         plain = [a for a in self._audits if not a.remedy.noise and not a.remedy.bound][-1]
         if plain.merit - best.merit <= _NEGLIGIBLE_COST * abs(plain.merit):
             return None
-        if self.is_classifier and (bounded := self._next_bound(best.merit)):
+        if self.has_probabilities and (bounded := self._next_bound(best.merit)):
             return bounded
+        if not any(audit.remedy.noise for audit in self._audits):
+            return self._more_noise()
         weakest = min(audit.remedy.noise or math.inf for audit in self._audits)
         has_room = best.excess < 1 / _NOISE_STEPS[0]
-        if best.remedy.noise == weakest > _NOISE_RANGE[0] and has_room:
-            return self._with(bound=0, noise=weakest * max(1.15 * best.excess, 0.5))
+        if best.remedy.noise == weakest > _LEAST_NOISE and has_room:
+            return self._with(
+                bound=0, noise=weakest * max(_AIM_BEYOND * best.excess, 1 / _NOISE_STEPS[1])
+            )
         return None
 
     def _for_single_clients(self) -> Remedy | None:

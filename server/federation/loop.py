@@ -18,6 +18,7 @@ from fedsieve.common.settings import ServerSettings
 from fedsieve.common.storage.files import Arrays, encode_stored, read_stored, write_atomically
 from fedsieve.common.storage.model_file import ModelNote, RunVerdict, encode_model
 from fedsieve.common.storage.states import join_state, split_state
+from fedsieve.common.task.models import MODELS
 from fedsieve.common.task.rehearsal import rehearse
 from fedsieve.server.federation.context import RunContext
 from fedsieve.server.federation.events import Listener, Stage, Started
@@ -123,7 +124,8 @@ class Federation:
             self._settings,
             self._progress,
             is_automatic=context.is_automatic,
-            is_classifier=bool(schema.classes) and not schema.user,
+            has_probabilities=bool(schema.classes or schema.is_opaque) and not schema.recommends,
+            is_own_model=self._settings.model not in MODELS,
             samples_are_dear=context.plan.cross_validates and not context.holdings.shadow.samples,
         )
 

@@ -30,7 +30,8 @@ def method_for(
     """How this cycle trains. `can_balance` is whether the classes' rates can be put back."""
     method, remedy = settings.method(progress.cycle, holdings.setup.secret), progress.remedy
     if remedy.noise and progress.gradient_norm:
-        spread = _NOISE_IN_LOGITS if holdings.schema.classes else _NOISE_IN_NUMBERS
+        is_number = not holdings.schema.classes and not holdings.schema.is_opaque
+        spread = _NOISE_IN_NUMBERS if is_number else _NOISE_IN_LOGITS
         method = _with_noise(method, progress, spread / progress.gradient_norm, can_balance)
     bounds = {"bound": remedy.bound, "warm_up": round(_WARM_UP * method.rounds)}
     return method.model_copy(update={"treatment": method.treatment.model_copy(update=bounds)})
@@ -98,20 +99,20 @@ def epsilon(*, noise_multiplier: float, rate: float, steps: int, delta: float) -
 def privacy_spent(
     settings: ServerSettings, progress: Progress
 ) -> tuple[dict[str, float], str | None]:
-    """Each client's ε over all cycles, and a sentence on what is claimed."""
+    """Each client's ε, and a sentence on what is claimed."""
     remedy, recipe = settings.remedy, settings.training
     if remedy.name != "dp-sgd":
         return {}, None
     if remedy.after:
         return {}, "No ε is claimed, because the first cycles were trained without DP-SGD."
-    if progress.remedy.left_out or any(audit.remedy.withdraw for audit in progress.audits):
+    if progress.cycle:
         return {}, "No ε is claimed, because samples were withdrawn by their scores."
     # The samples that were planted with a client only lower its rate, and so its ε.
     epsilons = {
         name: epsilon(
             noise_multiplier=remedy.noise_multiplier,
             rate=min(1, recipe.batch_size / max(1, progress.fewest_samples.get(name, s.samples))),
-            steps=(progress.cycle + 1) * settings.rounds * recipe.local_steps,
+            steps=settings.rounds * recipe.local_steps,
             delta=remedy.delta,
         )
         for name, s in sorted(progress.counts.items())
@@ -119,8 +120,7 @@ def privacy_spent(
     # Each ε rests on its client's own count, so f false counts must not set the others'.
     usual = sorted(epsilons.values())[max(0, len(epsilons) - 1 - settings.faulty)]
     above = [name for name, value in epsilons.items() if value > usual]
-    claim = f"DP-SGD gives each record ε ≤ {_rounded_up(usual)} at δ = {remedy.delta:g}"
-    claim += ", over all cycles together."
+    claim = f"DP-SGD gives each record ε ≤ {_rounded_up(usual)} at δ = {remedy.delta:g}."
     if progress.plan and progress.plan.folds:
         claim += " It does not cover the fold models, which only the participants saw."
     if above:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import AliasChoices, BaseModel, Field, model_validator
 
 from fedsieve.common.protocol.notes import ClientCounts, Plan
+from fedsieve.common.settings import Method
 from fedsieve.common.storage.files import FORMAT
 from fedsieve.common.storage.model_file import MODEL, RELEASED, RunVerdict
 from fedsieve.server.audit import AuditReport
@@ -106,6 +107,8 @@ class CycleAudit(Measured, CombinedReport):
 
     cycle: int
     remedy: Remedy = Remedy()
+    method: Method | None = None
+    """How it was trained, with the remedy. Its seed is left out."""
     recall: dict[str, float] = {}
     risk: dict[str, float] = {}
     """By class, on the same data as the metrics: the mean predicted probability."""

@@ -14,7 +14,7 @@ from fedsieve.common.data import Schema, read_labelled
 from fedsieve.common.data.dataset import MEMBER
 from fedsieve.common.errors import InputError
 from fedsieve.common.protocol.weights import as_array
-from fedsieve.common.settings import ModelAuditSettings
+from fedsieve.common.settings import Method, ModelAuditSettings, OptimizerSettings
 from fedsieve.common.storage.files import Arrays, read_stored
 from fedsieve.common.storage.model_file import MODEL, ModelNote, load_weights
 from fedsieve.common.task.building import build_model, task_for
@@ -132,12 +132,22 @@ def audit_saved(
     task = task_for(schema, settings.model, settings.loss)
     rehearse(task, model, shadow.samples, settings.training.batch_size)
     cycle = (run.audits[-1].cycle if run.audits else 0) if run else settings.remedy.after
-    references = References(cache, settings.method(cycle), schema, clients=1, members=1)
+    references = References(cache, _as_remedied(settings.method(cycle), run), schema, 1, 1)
     if run:
-        own = sum(client.samples for client in run.clients.values())
+        own = sum(client.samples - client.spared for client in run.clients.values())
         references = replace(references, clients=len(run.clients), members=own + len(kept) // 2)
     auditor = Auditor(shadow, audit, references, outsiders=test or samples[:0], targets=targets)
     return shadow, auditor.audit([model])
+
+
+def _as_remedied(method: Method, run: Summary | None) -> Method:
+    """References are trained with the remedy that the run chose, as an informed attacker's are."""
+    used = run.audits[-1].method if run and run.audits else None
+    if used and used.noise:
+        optimizer = OptimizerSettings(learning_rate=used.optimizer.learning_rate)
+        noisy = {"rounds": used.rounds, "recipe": used.recipe, "noise": used.noise}
+        method = method.model_copy(update=noisy | {"optimizer": optimizer})
+    return method.model_copy(update={"treatment": used.treatment}) if used else method
 
 
 def _without_code(settings: dict[str, Any]) -> dict[str, Any]:

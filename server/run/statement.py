@@ -51,7 +51,9 @@ def run_facts(summary: Summary) -> Facts:
     if not last.sources:
         facts.append(("Evidence", f"{SOURCES['shadow']}. The clients' own data was not measured."))
     elif absent := [n for n in summary.clients if n not in (*last.clients, *last.remedy.left_out)]:
-        facts.append(("Not measured", f"The data of {named(absent)}: away, suspect, or too few samples."))
+        facts.append(
+            ("Not measured", f"The data of {named(absent)}: away, suspect, or too few samples.")
+        )
     withdrawn = sum(client.withdrawn for client in summary.clients.values())
     remedy = remedy_words(last.remedy.model_copy(update={"withdraw": 0}))
     steps = [f"{withdrawn} samples withdrawn"] * bool(withdrawn) + [remedy] * (remedy != "none")
@@ -78,7 +80,12 @@ def client_facts(summary: Summary, name: str) -> Facts:
             ("Left out", "Its data stayed over the limits, so this model was trained without it.")
         ]
     if not (own := last.clients.get(name)):
-        return [("Leakage", "It was not measured: this client was away or suspect, or has too few samples.")]
+        return [
+            (
+                "Leakage",
+                "It was not measured: this client was away or suspect, or has too few samples.",
+            )
+        ]
     return [
         (
             "Found",
