@@ -73,7 +73,8 @@ QUIET_RUN = """
 import logging, sys
 from fedsieve import api
 events, handlers = [], list(logging.getLogger("fedsieve").handlers)
-summary = api.run("out", data="data.npz", clients=2, rounds=5, audit={"cycles": 1}, on_event=events.append)
+given = {"clients": 2, "rounds": 5, "audit": {"cycles": 1}}
+summary = api.run("out", data="data.npz", on_event=events.append, **given)
 assert [type(e) for e in events if not isinstance(e, api.Logged)] == [
     api.Started, api.Stage, *[api.RoundLine] * 5, *[api.Stage] * 5, api.CycleAudit
 ]

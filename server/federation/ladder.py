@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsieve.common.settings import ServerSettings
+from fedsieve.server.federation.class_rates import has_rare_class
 from fedsieve.server.federation.revisions import share_to_withdraw
 from fedsieve.server.run.records import CycleAudit, Progress, Remedy
 
@@ -63,6 +64,9 @@ class Ladder:
         passed = (a for a in self._audits if a.verdict == "passed" and not a.standing("at risk"))
         return max(passed, key=lambda audit: audit.merit, default=None)
 
+    def _last_plain(self) -> CycleAudit:
+        return [a for a in self._audits if not a.remedy.noise and not a.remedy.bound][-1]
+
     def _with(self, **changes: object) -> Remedy:
         return self.progress.remedy.model_copy(update={"withdraw": 0, "withdraw_at": []} | changes)
 
@@ -75,7 +79,8 @@ class Ladder:
             return False
         if wanted != "exposed" or not self.is_automatic:
             return True
-        if self.samples_are_dear or last.remedy.noise or last.remedy.bound:
+        is_cheap = last.excess < _NEAR_MISS and not has_rare_class(self.progress.class_rates)
+        if (self.samples_are_dear and not is_cheap) or last.remedy.noise or last.remedy.bound:
             return False
         is_first = not any(audit.remedy.withdraw for audit in self._audits)
         return is_first or share_to_withdraw(last, self.settings.audit) <= float(np.median(rooms))
@@ -94,15 +99,16 @@ class Ladder:
         tried = [audit for audit in self._audits if audit.remedy.bound]
         if len(tried) >= len(_BOUNDS):
             return None
-        if tried and (
-            tried[-1].is_cleared or tried[-1].excess > _NEAR_MISS or tried[-1].merit < to_beat
-        ):
-            return None
+        if tried:  # a stronger bound is worth a cycle only if the last one helped, and came close
+            last = tried[-1]
+            is_promising = last.excess < min(_NEAR_MISS, self._last_plain().excess)
+            if last.is_cleared or not is_promising or last.merit < to_beat:
+                return None
         return self._with(noise=0, bound=_BOUNDS[len(tried)])
 
     def _cheaper(self, best: CycleAudit) -> Remedy | None:
         """A model has passed. Try whatever else might pass at less cost."""
-        plain = [a for a in self._audits if not a.remedy.noise and not a.remedy.bound][-1]
+        plain = self._last_plain()
         if plain.merit - best.merit <= _NEGLIGIBLE_COST * abs(plain.merit):
             return None
         if self.has_probabilities and (bounded := self._next_bound(best.merit)):
