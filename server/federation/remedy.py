@@ -18,7 +18,9 @@ _WARM_UP = 0.2
 # A client with under half of the median's samples would repeat each far more often than the rest.
 _FAIR_SHARE = 0.5
 # How far the noise moves a model's outputs, in logits or in a number's standard deviations.
-_NOISE_IN_LOGITS, _NOISE_IN_NUMBERS = 0.5, 0.08
+_NOISE_IN_LOGITS, _NOISE_IN_NUMBERS = 0.5, 0.05
+# For a number, in usual gradient lengths. Clipping most errors would fit the median, not the mean.
+_NUMBERS_CLIP, _NUMBERS_LENGTH = 4, 1.5
 _FEWEST_ROUNDS, _LONGEST_STEP = 100, 60
 _COSINE_NOISE = math.sqrt(3 / 8)
 _BALANCING, _MAX_CLASS_WEIGHT = 0.75, 3
@@ -31,8 +33,7 @@ def method_for(
     method, remedy = settings.method(progress.cycle, holdings.setup.secret), progress.remedy
     if remedy.noise and progress.gradient_norm:
         is_number = not holdings.schema.classes and not holdings.schema.is_opaque
-        spread = _NOISE_IN_NUMBERS if is_number else _NOISE_IN_LOGITS
-        method = _with_noise(method, progress, spread / progress.gradient_norm, can_balance)
+        method = _with_noise(method, progress, is_number=is_number, can_balance=can_balance)
     bounds = {"bound": remedy.bound, "warm_up": round(_WARM_UP * method.rounds)}
     return method.model_copy(update={"treatment": method.treatment.model_copy(update=bounds)})
 
@@ -44,16 +45,21 @@ def treatment_at(name: str, method: Method, progress: Progress) -> Treatment:
     return method.treatment.model_copy(update=own)
 
 
-def _with_noise(method: Method, progress: Progress, spread: float, can_balance: bool) -> Method:
-    """SGD with clipped samples, whose weights end with noise of about this `spread`.
+def _with_noise(
+    method: Method, progress: Progress, *, is_number: bool, can_balance: bool
+) -> Method:
+    """SGD with clipped samples, whose weights end with noise of a fixed spread.
 
-    One unit moves them by about `spread` ÷ the remedy's `noise` in all. That sets the step size.
+    One unit moves them by about that spread ÷ the remedy's `noise` in all. That sets the step size.
     """
-    assert progress.gradient_norm
-    clip = min(1, progress.gradient_norm / 2)
+    norm = progress.gradient_norm
+    assert norm
+    spread = (_NOISE_IN_NUMBERS if is_number else _NOISE_IN_LOGITS) / norm
+    clip = _NUMBERS_CLIP * norm if is_number else min(1, norm / 2)
+    length = _NUMBERS_LENGTH * norm if is_number else clip
     reach = progress.usual_units * len(progress.holders) / progress.remedy.noise
     rounds = round(min(method.rounds, max(_FEWEST_ROUNDS, reach / _COSINE_NOISE / _LONGEST_STEP)))
-    step = spread * min(reach / _COSINE_NOISE / rounds, _LONGEST_STEP) / clip
+    step = spread * min(reach / _COSINE_NOISE / rounds, _LONGEST_STEP) / length
     weights = []
     if can_balance:  # clipping takes most from a rare class, whose samples are the hard ones
         rates = np.array(progress.class_rates)
@@ -64,7 +70,7 @@ def _with_noise(method: Method, progress: Progress, spread: float, can_balance: 
         "recipe": method.recipe.model_copy(update={"local_steps": 1}),
         "optimizer": OptimizerSettings(learning_rate=step),
         "treatment": Treatment(clip=clip, class_weights=weights),
-        "noise": clip * math.sqrt(rounds) / reach,
+        "noise": length * math.sqrt(rounds) / reach,
     }
     return method.model_copy(update=changes)
 
