@@ -16,7 +16,7 @@ _FIRST_NOISE, _FIRST_NOISE_RANGE = 55, (0.25, 4)
 _NOISE_STEPS, _AIM_BEYOND = (1.4, 2.5), 1.15
 _LEAST_NOISE, _MOST_NOISE = 0.1, 12
 _NEGLIGIBLE_COST = 0.005
-_NEAR_MISS = 1.3
+_NEAR_MISS, _HELPED, _ROOM = 1.3, 1.25, 0.9
 _OWN_REMEDIES = 2
 
 
@@ -99,9 +99,9 @@ class Ladder:
         tried = [audit for audit in self._audits if audit.remedy.bound]
         if len(tried) >= len(_BOUNDS):
             return None
-        if tried:  # a stronger bound is worth a cycle only if the last one helped, and came close
+        if tried:  # a stronger bound is worth a cycle only if the last one helped
             last = tried[-1]
-            is_promising = last.excess < min(_NEAR_MISS, self._last_plain().excess)
+            is_promising = _HELPED * last.excess < self._last_plain().excess
             if last.is_cleared or not is_promising or last.merit < to_beat:
                 return None
         return self._with(noise=0, bound=_BOUNDS[len(tried)])
@@ -116,8 +116,8 @@ class Ladder:
         if not any(audit.remedy.noise for audit in self._audits):
             return self._more_noise()
         weakest = min(audit.remedy.noise or math.inf for audit in self._audits)
-        has_room = best.excess < 1 / _NOISE_STEPS[0]
-        if best.remedy.noise == weakest > _LEAST_NOISE and has_room:
+        if best.remedy.noise == weakest > _LEAST_NOISE and best.excess < _ROOM:
+            step = np.clip(1 / (_AIM_BEYOND * best.excess + 1e-9), *_NOISE_STEPS)
             return self._with(
                 bound=0, noise=weakest * max(_AIM_BEYOND * best.excess, 1 / _NOISE_STEPS[1])
             )
