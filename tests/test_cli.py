@@ -66,6 +66,7 @@ def test_demo_beside_a_users_own_modules(tmp_path):
     assert "passed its audit" in (tmp_path / "out" / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_any_stage_resumes_bit_for_bit(tmp_path, processes, leaky):
     calm = fedsieve(*leaky, "--out", tmp_path / "calm")
     assert calm.returncode == 3, calm.stdout

@@ -59,7 +59,10 @@ sites = {
 # Inside a ServerApp, use the grid that Flower passes to its main function.
 grid = MemoryGrid({name: client_app(settings) for name, settings in sites.items()})
 
-settings = ServerSettings(task=task, shadow=files[4], test=files[5], clients=4, rounds=10)
+quick = {"folds": False, "cycles": 2}  # so few samples need folds to pass, and those take minutes
+settings = ServerSettings(
+    task=task, shadow=files[4], test=files[5], clients=4, rounds=10, audit=quick
+)
 app = OwnApp(strategy=lambda: FedAvg(fraction_evaluate=0), train=long_training)
 with open_run(out / "run", settings, app=app) as run:  # it was strategy.start(grid, ...)
     summary = run.conduct(grid)

@@ -118,9 +118,7 @@ class Ladder:
         weakest = min(audit.remedy.noise or math.inf for audit in self._audits)
         if best.remedy.noise == weakest > _LEAST_NOISE and best.excess < _ROOM:
             step = np.clip(1 / (_AIM_BEYOND * best.excess + 1e-9), *_NOISE_STEPS)
-            return self._with(
-                bound=0, noise=weakest * max(_AIM_BEYOND * best.excess, 1 / _NOISE_STEPS[1])
-            )
+            return self._with(bound=0, noise=weakest / float(step))
         return None
 
     def _for_single_clients(self) -> Remedy | None:
@@ -137,10 +135,8 @@ class Ladder:
                 return self._with(withdraw=exposed, withdraw_at=roomy)
             if self.is_automatic and (new := [n for n in flagged if n not in now.bound_at]):
                 return self._with(bound_at=[*now.bound_at, *new])
-        left_out, origin = (
-            [*now.left_out, *last.standing("over")],
-            self.progress.plan.origin if self.progress.plan else None,
-        )
+        left_out = [*now.left_out, *last.standing("over")]
+        origin = self.progress.plan.origin if self.progress.plan else None
         is_in_first_weights = origin and not origin.passed
         if (
             not last.standing("over")

@@ -130,9 +130,11 @@ class Membership:
 
 def share_to_withdraw(report: AuditReport, settings: AuditSettings) -> float:
     """By default, as many members as the attack gives away: fewer could not hide them all."""
-    if settings.withdraw == "exposed":
-        return max(report.exposed or 0, _MIN_SHARE)
-    return settings.withdraw
+    if settings.withdraw != "exposed":
+        return settings.withdraw
+    if report.tail and (report.upper or 0) <= settings.threshold:  # only a few stand out
+        return max(report.tail.value, _MIN_SHARE)
+    return max(report.exposed or 0, _MIN_SHARE)
 
 
 def revise_open_samples(
