@@ -27,7 +27,7 @@ from fedsieve.server.audit import Shadow
 from fedsieve.server.federation.planning import holdouts_suffice
 from fedsieve.server.run.holdings import Holdings, fingerprint
 from fedsieve.server.run.migrations import upgrade_settings
-from fedsieve.server.run.origin import adopt_schema
+from fedsieve.server.run.origin import going_on_from
 from fedsieve.server.run.setup import Setup
 from fedsieve.server.run.store import setup_of
 
@@ -77,8 +77,7 @@ def share_out(settings: RunSettings, out: Path | None = None, *, as_files: bool 
     """
     stored = setup_of(out) if out else None
     setup = stored or Setup()
-    settings = upgrade_settings(settings, setup.began_in)
-    adopt_schema(settings, setup)
+    settings = going_on_from(upgrade_settings(settings, setup.began_in), setup)
     read = partial(read_labelled, settings=settings, dates=setup.reads_dates)
     paths = settings.data if isinstance(settings.data, list) else [settings.data]
     files = list(map(read, paths))

@@ -190,7 +190,14 @@ def test_a_server_draws_a_secret_keeps_it_and_never_hands_it_out(tmp_path):
     seed = 7_402_958_116_305_847  # so long and irregular that no measured figure spells it
     run = leaky(tmp_path, seed=seed, rounds=20, audit={"cycles": 1})
     shadow, test = (save_blobs(tmp_path / f"{n}.npz", 1000, seed=n) for n in (1, 2))
-    settings = ServerSettings(shadow=shadow, test=test, seed=seed, clients=4, rounds=20)
+    settings = ServerSettings(
+        shadow=shadow,
+        test=test,
+        seed=seed,
+        clients=4,
+        rounds=20,
+        audit={"cycles": 1, "folds": False},
+    )
     members, secrets = [], []
 
     def serve(out, grid=None, crash=False):

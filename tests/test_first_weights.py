@@ -84,7 +84,7 @@ def test_a_run_goes_on_from_a_released_one_with_its_schema_and_holdouts(tmp_path
     assert first.run().verdict == "passed"
     # With another seed, rows change hands, and some that were planted are now own.
     still = {"optimizer": {"learning_rate": 1e-9}, "seed": 1, "init": first.out}
-    second = run_of(tmp_path, "second", model="linear", audit={"holdout": 0.5}, **still)
+    second = run_of(tmp_path, "second", audit={"holdout": 0.5}, **still)
     assert second.run().verdict == "passed"
     assert second.parties.holdings.schema == first.parties.holdings.schema
     before, after = (load_file(run.out / "model.safetensors") for run in (first, second))

@@ -261,6 +261,33 @@ def test_an_app_of_ones_own_is_audited_retrained_and_resumed(tmp_path):
     assert json.loads(lines[-1])["reported"]["train"] == {"rate": pytest.approx(2)}
 
 
+def test_an_app_of_ones_own_trains_each_fold_model_without_its_fold(tmp_path):
+    given = {"model": "test_sieved:network", "rounds": 1, "clients": 3}
+    run, trained = leaky(tmp_path, audit={"cycles": 1, "folds": True}, **given), []
+
+    def own_app(name):
+        app = ClientApp()
+        training_set = add_audit(app, run.client_settings[name])
+
+        @app.train()
+        def fit(message, context):
+            data = training_set(message, context)
+            if name == "client-1":
+                trained.append(set(Samples.of(*next(iter(DataLoader(data, len(data))))).ids))
+            return answer(message, loaded(message.content["arrays"]), len(data))
+
+        return app
+
+    app = OwnApp(
+        lambda: stock.FedAvg(fraction_evaluate=0), lambda *_: None, ConfigRecord({"lr": 2})
+    )
+    with open_run(run.out, run.parties.settings, holdings=run.parties.holdings, app=app) as opened:
+        summary = opened.conduct(MemoryGrid({name: own_app(name) for name in run.client_settings}))
+    whole, *folds = trained
+    assert "folds" in summary.audits[0].sources
+    assert {sum(sample in fold for fold in folds) for sample in whole} == {12}
+
+
 def test_the_audited_example_runs(tmp_path):
     command = [sys.executable, ROOT / "examples" / "quickstart" / "audited.py", tmp_path / "out"]
     subprocess.run(command, check=True, capture_output=True, timeout=300)

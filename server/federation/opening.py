@@ -16,7 +16,7 @@ from fedsieve.server.federation.own_app import OwnApp
 from fedsieve.server.federation.survey import MAX_PROFILE_BYTES, survey
 from fedsieve.server.run.holdings import Holdings, fingerprint
 from fedsieve.server.run.migrations import upgrade_settings
-from fedsieve.server.run.origin import adopt_schema
+from fedsieve.server.run.origin import going_on_from
 from fedsieve.server.run.records import Summary
 from fedsieve.server.run.saved import SavedModel
 from fedsieve.server.run.setup import Setup
@@ -76,9 +76,9 @@ class Run:
         out, held = self._out, self._holdings
         check_unused(out, resume=self._resume)
         self._setup = setup = held.setup if held else setup_of(out) or Setup()
-        self._settings = settings = upgrade_settings(self._settings, setup.began_in)
+        settings = upgrade_settings(self._settings, setup.began_in)
+        self._settings = settings = going_on_from(settings, setup)
         self._federation: Federation | None = None
-        adopt_schema(settings, setup)
         if not held and not settings.shadow and "training" not in setup.schemas:
             if self.has_ended and (note := SavedModel.read(out).note):
                 setup.schemas["training"] = note.data_schema

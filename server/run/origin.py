@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import nn
@@ -17,8 +17,11 @@ from fedsieve.common.task import Task
 from fedsieve.common.task.building import build_model
 from fedsieve.common.task.devices import seeded
 from fedsieve.common.task.models import MODELS
+from fedsieve.common.task.presets import with_presets
 from fedsieve.server.run.saved import SavedModel
 from fedsieve.server.run.setup import Setup
+
+T = TypeVar("T", bound=ServerSettings)
 
 _DECLARE = "If they never saw any client's data, set public_weights = true"
 _FEWEST_COMPARED, _MOST_COMPARED = 16, 10_000
@@ -68,10 +71,15 @@ class Start:
         return FlatModel(first()).export(CHANGING) if self.saved and self.is_public else {}
 
 
-def adopt_schema(settings: ServerSettings, setup: Setup) -> None:
-    """A run that starts from a model of fedsieve's encodes its data as that model did."""
-    if settings.init and (note := SavedModel.read(settings.init).note):
-        setup.schemas.setdefault("training", note.data_schema)
+def going_on_from(settings: T, setup: Setup) -> T:
+    """A run that starts from a model of fedsieve's takes its schema, and any built-in model."""
+    if not settings.init or not (note := SavedModel.read(settings.init).note):
+        return settings
+    schema = setup.schemas.setdefault("training", note.data_schema)
+    is_other = note.model in MODELS and note.model != with_presets(settings, schema).model
+    if settings.model == "auto" and is_other:
+        return settings.model_copy(update={"model": note.model})
+    return settings
 
 
 def _loaded_weight(task: Task) -> str | None:
