@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _MISLABELLED = 0.1
 _TEST = 250
-_SETTINGS = {"model": "mlp", "clients": 7, "attack": "sign-flip", "rounds": 150}
+_SETTINGS = {"model": "linear", "clients": 7, "attack": "sign-flip", "rounds": 150}
 
 
 @contextmanager

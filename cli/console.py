@@ -11,6 +11,7 @@ from rich.table import Table
 console = Console(markup=False, highlight=False, emoji=False)
 
 _QUIET_SECONDS = 30
+_MAX_WORD = 14
 _MAX_REMEMBERED = 10_000
 
 
@@ -44,8 +45,16 @@ def show_logs(*, timed: bool) -> None:
 def print_table(heads: list[str], rows: list[list[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, head in enumerate(heads):
-        table.add_column(head, justify="right" if index else "left")
+        table.add_column(
+            head, justify="right" if index else "left", min_width=_widest_word(rows, index)
+        )
     for row in rows:
         table.add_row(*row)
     console.print()
     console.print(table)
+
+
+def _widest_word(rows: list[list[str]], column: int) -> int:
+    """So that a narrow terminal wraps cells between words, and cuts none short."""
+    widths = (len(word) for row in rows for word in row[column].split())
+    return min(max(widths, default=1), _MAX_WORD)

@@ -139,13 +139,12 @@ def audit_line(audit: CycleAudit) -> str:
 def audit_table(summary: Summary) -> Table:
     metric = next(iter(summary.audits[0].metrics or {"quality": 0}))
     name = metric_name(metric)
-    heads = ["Audit", "Remedy", name[0].upper() + name[1:], "Evidence", "Leakage", "At most"]
+    heads = ["Audit", "Remedy", name[0].upper() + name[1:], "Leakage", "At most"]
     return [*heads, "TPR", "At most", "Verdict"], [
         [
             str(audit.cycle + 1) + "*" * (audit is summary.audits[-1] and len(summary.audits) > 1),
             remedy_words(audit.remedy),
             metric_text(metric, (audit.metrics or {}).get(metric)),
-            audit.decided_by,
             _number(audit.leakage),
             _number(audit.upper),
             _number(audit.tail.value if audit.tail else None, ".1%"),
@@ -233,9 +232,9 @@ CLIENT_NOTE = (
     "its own samples, from the counts that it reports."
 )
 AUDIT_NOTE = (
-    "Each row has the evidence that decided it. Leakage is how far the model moves a guess at "
-    "membership. TPR is the share of members found at 1% false positives. A star marks the model "
-    "that the run ended with."
+    "Each row has the figures of the evidence that decided it. Leakage is how far the model moves "
+    "a guess at membership. TPR is the share of members found at 1% false positives. A star marks "
+    "the model that the run ended with."
 )
 CLASS_NOTE = (
     "On the shadow set, at one cut for all classes. A class gives its members away only as far as "

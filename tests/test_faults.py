@@ -34,7 +34,7 @@ clients = {CLIENTS}
 rounds = {ROUNDS}
 training = {{ batch-size = 128, momentum = 0.5 }}
 optimizer = {{ name = "Adam", learning-rate = 0.005 }}
-audit = {{ threshold = 0.01, cycles = {CYCLES}, references = 2, folds = false }}
+audit = {{ threshold = 0.01, cycles = {CYCLES}, references = 2, folds = false, withdraw = 0.05 }}
 remedy = {{ name = "none" }}
 network = {{ deadline = 2, checkpoint-every = 0.3 }}
 """

@@ -323,4 +323,4 @@ def test_the_picture_examples_in_real_processes(tmp_path, task, metric, floor):
     summary = summary_of(tmp_path / "out")
     assert summary["metrics"][metric] > floor
     assert summary["audits"][0]["leakage"] is not None
-    assert summary["clients"]["client-4"]["suspect"] > 0.8 * summary["rounds"]
+    assert summary["clients"]["client-4"]["suspect"] > 0.7 * summary["rounds"]

@@ -12,8 +12,8 @@ Source = Literal["shadow", "holdout", "folds"]
 
 _SEVERITY = {"passed": 0, "inconclusive": 1, "leaking": 2}
 _MAX_NAMED = 5
-_DECIDING = {*Bounds.model_fields, "verdict", "reason", "prior", "prior_source", "sealed", "needed"}
-_DECIDING |= {"auc", "true_positives", "roc"}
+_OUTCOME = {"verdict", "reason", "needed"}
+_FIGURES = {*Bounds.model_fields, "prior", "prior_source", "sealed", "auc", "true_positives", "roc"}
 
 
 class SourceReport(BaseModel):
@@ -27,7 +27,7 @@ class SourceReport(BaseModel):
 
 
 class CombinedReport(AuditReport):
-    """Its own figures are those of the source that decided the verdict."""
+    """Its own figures are those of the source that decided the verdict, if it has any."""
 
     decided_by: Source = "shadow"
     sources: dict[Source, SourceReport] = {}
@@ -73,7 +73,8 @@ def combine(
         return _SEVERITY[report.verdict], (report.upper or 0) * (report.verdict == "passed")
 
     deciding = max(heard, key=severity)
-    figures = {key: getattr(reports[deciding], key) for key in _DECIDING}
+    taken = _OUTCOME if reports[deciding].tail is None else _OUTCOME | _FIGURES
+    figures = {key: getattr(reports[deciding], key) for key in taken}
     combined = CombinedReport(
         **dict(shadow or pooled) | figures,
         decided_by=deciding,

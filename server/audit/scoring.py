@@ -74,7 +74,7 @@ class Scorer:
         yield -trained.mean(axis=0)
         if isinstance(model, Factors):  # whoever holds the file can look an id up in it
             batches = batches_of(self._probe.task, model, self._probe.samples)
-            yield -torch.cat([model.unseen_ids(x) for x, _ in batches]).double().numpy(force=True)
+            yield -torch.cat([model.unseen_ids(b[0]) for b in batches]).double().numpy(force=True)
 
     def held_out(self) -> tuple[Floats, Mask]:
         """Scores and membership with two further references, in turn, as the trained model."""

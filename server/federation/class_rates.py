@@ -13,7 +13,7 @@ from fedsieve.common.scores import Floats
 from fedsieve.common.storage.files import Arrays
 from fedsieve.common.task.losses import main_output
 
-# As a share of what an even split would give. Among balanced classes, remedies favour none.
+# As a share of what an even split would give.
 _RARE = 0.7
 
 

@@ -55,15 +55,18 @@ class RunContext:
         seed, device = self.holdings.setup.secret, self.settings.device
         return self.start.applied_to(build_model(self.task, seed, device=device))
 
-    def rare_class_bias(self, model: nn.Module) -> slice | None:
-        """Where the classes' rates can be put right, if that is needed."""
-        is_needed = has_rare_class(self.progress.class_rates)
+    def adjustable_bias(self, model: nn.Module) -> slice | None:
+        """Where the classes' rates can be put right.
+
+        Clients with different classes ask for different shifts, so only a rare class is worth that.
+        """
+        is_needed = self.progress.classes_are_shared or has_rare_class(self.progress.class_rates)
         return output_bias(model, self.holdings.schema) if is_needed else None
 
     def training(self) -> Training:
         """This cycle's."""
         model, progress = self.first_model(), self.progress
-        can_balance = self.rare_class_bias(model) is not None
+        can_balance = self.adjustable_bias(model) is not None
         method = method_for(self.settings, self.holdings, progress, can_balance=can_balance)
         settings = self.settings.without(len(progress.remedy.left_out))
         return Training(settings, self.holdings, method, self.task, model, self.run, progress.cycle)

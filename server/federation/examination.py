@@ -30,6 +30,7 @@ from fedsieve.server.run.records import CycleAudit
 
 Answer = TypeVar("Answer", bound=BaseModel)
 
+_MAX_RATE_GAP = 0.3
 _NO_REFERENCES = (
     "the attack had no reference models, and would miss a leak: give the server a shadow set, or "
     "allow folds"
@@ -128,7 +129,7 @@ class Examination:
 
     def _restore_class_rates(self) -> None:
         progress, flat = self.context.progress, FlatModel(self.cycle.model)
-        if not progress.cycle or not (bias := self.context.rare_class_bias(flat.model)):
+        if not progress.cycle or not (bias := self.context.adjustable_bias(flat.model)):
             return
         answers = self._ask(CALIBRATE, Shifts)
         sized = [(shifts, progress.counts[name].samples) for name, shifts in answers.items()]
@@ -151,6 +152,9 @@ class Examination:
         if pooled and classes and pooled.risk.keys() >= set(classes):
             rates = np.array([pooled.risk[name] for name in classes]) + 1e-9
             progress.class_rates = (rates / rates.sum()).tolist()
+            own = (report.quality.risk for report in reports.values() if report.quality)
+            gaps = [np.abs(rates - [risk.get(name, 0) for name in classes]).sum() for risk in own]
+            progress.classes_are_shared = bool(np.median(gaps) < _MAX_RATE_GAP)
 
     def _verdict(self, reports: dict[str, ClientReport]) -> CombinedReport:
         context, settings = self.context, self.context.settings.audit

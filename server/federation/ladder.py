@@ -35,7 +35,7 @@ class Ladder:
 
     def next(self) -> Remedy | None:
         """None once a model is as good as can be had, or no step would change anything."""
-        last, best = self._audits[-1], self._best()
+        last, best = self._audits[-1], self.best()
         if last.is_cleared and not best:
             return self._for_single_clients() if self.settings.audit.cycles > 1 else None
         if len(self._audits) - self._cycles_for_single_clients() >= self.settings.audit.cycles:
@@ -54,13 +54,13 @@ class Ladder:
         return self._more_noise() or self._next_bound()
 
     def chosen(self) -> CycleAudit:
-        return self._best() or self._audits[-1]
+        return self.best() or self._audits[-1]
 
     @property
     def _audits(self) -> list[CycleAudit]:
         return self.progress.audits
 
-    def _best(self) -> CycleAudit | None:
+    def best(self) -> CycleAudit | None:
         passed = (a for a in self._audits if a.verdict == "passed" and not a.standing("at risk"))
         return max(passed, key=lambda audit: audit.merit, default=None)
 

@@ -234,11 +234,8 @@ class Federation:
         audit.shadow_admitted = int(change.admitted.sum())
         audit.shadow_withdrawn = int(change.withdrawn.sum())
         self._milestone()
-        aim = (
-            "for a cheaper remedy"
-            if self._ladder().chosen().verdict == "passed" and not audit.standing("at risk")
-            else "with this remedy"
-        )
+        has_passed = self._ladder().best() is not None
+        aim = "in search of a cheaper remedy" if has_passed else "with this remedy"
         log.info("Retraining %s: %s", aim, remedy_words(remedy))
 
     def _finish(self, verdict: RunVerdict, metrics: dict[str, float] | None) -> Summary:

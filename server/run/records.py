@@ -145,7 +145,8 @@ class Progress(BaseModel):
     """The median client's, when the plan was made."""
     gradient_norm: float | None = None
     class_rates: list[float] = []
-    """These are as the clients found them at the first audit."""
+    classes_are_shared: bool = False
+    """These three are from the first audit. Shared classes have about the same rates everywhere."""
     tallies: dict[str, Tally] = {}
     cycle_tallies: dict[str, Tally] = {}
     unchanged_rounds: int = 0
