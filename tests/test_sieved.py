@@ -12,7 +12,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricR
 from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import adaptiveclipping_mod, fixedclipping_mod
 from flwr.serverapp import strategy as stock
-from support import ROOT, blobs, leaky, withdrawn_at
+from support import ROOT, blobs, leaky, wait_until, withdrawn_at
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -307,6 +307,7 @@ def test_the_quickstart_is_protected_on_our_grid(authority, monkeypatch, caplog)
             node = {"partition-id": index, "num-partitions": 4, "hostile": index == 0}
             given = apps.client, f"127.0.0.1:{grid.port}", authority.issue_client(f"c{index}")
             threading.Thread(target=connect, args=given, kwargs={"node_config": node}).start()
+        wait_until(lambda: len(grid.names()) == 4)  # FedAvg sizes its sample before it waits
         apps.server(grid, Context(1, 1, {}, RecordDict(), {"rounds": 3}))
     assert caplog.text.count("Left out the update of c0") == 3
     assert results[0].evaluate_metrics_clientapp[3]["accuracy"] > 0.8

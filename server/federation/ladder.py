@@ -16,7 +16,8 @@ _FIRST_NOISE, _FIRST_NOISE_RANGE = 55, (0.25, 4)
 _NOISE_STEPS, _AIM_BEYOND = (1.4, 2.5), 1.15
 _LEAST_NOISE, _MOST_NOISE = 0.1, 12
 _NEGLIGIBLE_COST = 0.005
-_NEAR_MISS, _HELPED, _ROOM = 1.3, 1.25, 0.9
+# These measure an audit's excess: how many times its figures must shrink.
+_ROOM, _NEAR_MISS, _HOPELESS, _HELPED = 0.9, 1.3, 2.5, 1.25
 _OWN_REMEDIES = 2
 
 
@@ -99,10 +100,9 @@ class Ladder:
         tried = [audit for audit in self._audits if audit.remedy.bound]
         if len(tried) >= len(_BOUNDS):
             return None
-        if tried:  # a stronger bound is worth a cycle only if the last one helped
-            last = tried[-1]
-            is_promising = _HELPED * last.excess < self._last_plain().excess
-            if last.is_cleared or not is_promising or last.merit < to_beat:
+        if tried:  # a stronger bound is worth a cycle only if the last one helped, and came close
+            last, most = tried[-1], min(_HOPELESS, self._last_plain().excess / _HELPED)
+            if last.verdict != "inconclusive" or last.excess > most or last.merit < to_beat:
                 return None
         return self._with(noise=0, bound=_BOUNDS[len(tried)])
 
