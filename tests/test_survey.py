@@ -74,8 +74,19 @@ def test_a_liar_cannot_spoil_it(tmp_path, lie):
     np.testing.assert_allclose(spoiled.features(data), fair.features(data), atol=0.3)
 
 
-@pytest.mark.parametrize("lie", [{"scale": [0] * 11}, {"mean": [0]}, {"shape": (10**12,)}])
-def test_a_profile_that_contradicts_itself_is_refused(tmp_path, lie):
+WIDE = [Column(name=str(i), kind="text", buckets=2**18) for i in range(64)]
+
+
+@pytest.mark.parametrize(
+    "lie",
+    [
+        {"scale": [0] * 11},
+        {"mean": [0]},
+        {"shape": (10**12,)},
+        {"columns": WIDE, "shape": (2**24,), "mean": [0], "scale": [1]},
+    ],
+)
+def test_a_profile_that_contradicts_itself_or_is_huge_is_refused(tmp_path, lie):
     assert not is_coherent(profiles(tmp_path)[0].model_copy(update=lie))
 
 

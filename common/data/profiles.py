@@ -19,7 +19,7 @@ T = TypeVar("T", bound=Hashable)
 
 # So few different labels are classes, and no one's own value, even where a client has a rare one.
 _PLAINLY_CLASSES = 20
-_MAX_BUCKETS = 2**18
+_MAX_BUCKETS, _MAX_FEATURES = 2**18, 2**20
 
 
 def profile_of(data: Dataset, settings: SchemaSettings) -> Schema:
@@ -47,6 +47,7 @@ def is_coherent(profile: Schema) -> bool:
     numbers = [*profile.mean, *profile.scale, *profile.target]
     return (
         bool(profile.shape)
+        and width <= _MAX_FEATURES
         and (not columns or profile.shape == (width,))
         and len({column.name for column in columns}) == len(columns)
         and len(profile.mean) == len(profile.scale) in {1, math.prod(profile.shape)}

@@ -48,5 +48,5 @@ def survey(grid: Grid, settings: ServerSettings) -> Schema:
 
 def _read(reply: Message) -> Schema:
     if not is_coherent(profile := note_of(reply, Schema)):
-        raise ValueError("its description of its data contradicts itself")
+        raise ValueError("its description of its data contradicts itself, or has too many features")
     return profile
