@@ -57,6 +57,7 @@ def test_a_classifier_learns_through_its_adapters(tmp_path):
     assert summary.clients["client-4"].trusted == 0
 
 
+@pytest.mark.slow
 def test_the_audit_catches_secrets_that_a_language_model_has_memorised(tmp_path):
     rng = np.random.default_rng(0)
     lines = [f"pin {' '.join(map(str, rng.integers(100, size=5)))}" for _ in range(300)]

@@ -196,7 +196,12 @@ def test_a_strategy_and_a_score_of_ones_own(tmp_path):
         data=save_blobs(tmp_path / "data.npz", 1500, noise=0.6),
         rounds=300,
         strategy=f"{EXTENSIONS}.strategy:SignsOnly",
-        audit={"score": f"{EXTENSIONS}.score:low_loss", "cycles": 1, "references": 2},
+        audit={
+            "score": f"{EXTENSIONS}.score:low_loss",
+            "cycles": 1,
+            "references": 2,
+            "folds": False,
+        },
     ).run()
     assert np.median(np.abs(steps[1] - steps[0])) == pytest.approx(0.3 * 0.01, rel=1e-3)
     assert summary.audits[0].leakage > summary.audits[0].chance
