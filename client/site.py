@@ -41,7 +41,6 @@ class Site:
             )
         if participant is None or participant.offer != offer:
             participant = self._load(offer, frozen, context)
-            del self._loaded[context.node_id]  # until it is known to work
             participant.rehearse()
             self._loaded[context.node_id] = participant
             write_atomically(path, encode_stored(offer, frozen))
@@ -55,7 +54,8 @@ class Site:
         path = self._offer_path(run, context)
         if not path.exists():
             raise NotReady("it has not joined")
-        return self._load(*read_stored(path, Offer), context)
+        self._loaded[context.node_id] = self._load(*read_stored(path, Offer), context)
+        return self._loaded[context.node_id]
 
     def _offer_path(self, run: str, context: Context) -> Path:
         return self.settings_for(context).state / run / _OFFER
@@ -66,7 +66,4 @@ class Site:
 
     def _load(self, offer: Offer, frozen: Arrays, context: Context) -> Participant:
         settings, name = self.settings_for(context), context.node_config.get("name")
-        self._loaded[context.node_id] = Participant(
-            str(name or context.node_id), settings, offer, frozen, self._prepare
-        )
-        return self._loaded[context.node_id]
+        return Participant(str(name or context.node_id), settings, offer, frozen, self._prepare)

@@ -61,7 +61,7 @@ def test_demo_beside_a_users_own_modules(tmp_path):
     assert (summary["format"], summary["verdict"]) == (3, "passed")
     assert first["verdict"] != "passed"
     assert last["leakage"] < first["leakage"]
-    assert summary["accuracy"] >= 0.88
+    assert summary["accuracy"] >= 0.9
     assert np.mean(["client-7" in line["suspect"] for line in rounds]) >= 0.95
     assert "passed its audit" in (tmp_path / "out" / "report.html").read_text()
 

@@ -225,9 +225,8 @@ def epochs(model, dataset):
 
 
 @pytest.mark.usefixtures("fewer_resamples")
-def test_an_app_of_ones_own_is_audited_retrained_and_resumed(tmp_path):
-    audit = {"cycles": 2, "withdraw": 0.1}
-    run, trained = leaky(tmp_path, model="test_sieved:network", rounds=4, audit=audit), []
+def own_clients(run, trained, train):
+    """`trained` gets the ids that client-1 is given in each round."""
 
     def own_app(name):
         app = ClientApp()
@@ -238,16 +237,23 @@ def test_an_app_of_ones_own_is_audited_retrained_and_resumed(tmp_path):
             data = training_set(message, context)
             if name == "client-1":
                 trained.append(set(Samples.of(*next(iter(DataLoader(data, len(data))))).ids))
-            epochs(model := loaded(message.content["arrays"]), data)
+            train(model := loaded(message.content["arrays"]), data)
             return answer(message, model, len(data))
 
         return app
+
+    return MemoryGrid({name: own_app(name) for name in run.client_settings})
+
+
+def test_an_app_of_ones_own_is_audited_retrained_and_resumed(tmp_path):
+    audit = {"cycles": 2, "withdraw": 0.1}
+    run, trained = leaky(tmp_path, model="test_sieved:network", rounds=4, audit=audit), []
 
     def conduct(on_event):
         app = OwnApp(lambda: stock.FedAvg(fraction_evaluate=0), epochs, ConfigRecord({"lr": 2}))
         given = {"holdings": run.parties.holdings, "app": app, "on_event": on_event}
         with open_run(run.out, run.parties.settings, resume=True, **given) as opened:
-            return opened.conduct(MemoryGrid({name: own_app(name) for name in run.client_settings}))
+            return opened.conduct(own_clients(run, trained, epochs))
 
     with pytest.raises(ZeroDivisionError):
         conduct(lambda event: 1 / (len(trained) - 7))
@@ -265,24 +271,11 @@ def test_an_app_of_ones_own_trains_each_fold_model_without_its_fold(tmp_path):
     given = {"model": "test_sieved:network", "rounds": 1, "clients": 3}
     run, trained = leaky(tmp_path, audit={"cycles": 1, "folds": True}, **given), []
 
-    def own_app(name):
-        app = ClientApp()
-        training_set = add_audit(app, run.client_settings[name])
-
-        @app.train()
-        def fit(message, context):
-            data = training_set(message, context)
-            if name == "client-1":
-                trained.append(set(Samples.of(*next(iter(DataLoader(data, len(data))))).ids))
-            return answer(message, loaded(message.content["arrays"]), len(data))
-
-        return app
-
     app = OwnApp(
         lambda: stock.FedAvg(fraction_evaluate=0), lambda *_: None, ConfigRecord({"lr": 2})
     )
     with open_run(run.out, run.parties.settings, holdings=run.parties.holdings, app=app) as opened:
-        summary = opened.conduct(MemoryGrid({name: own_app(name) for name in run.client_settings}))
+        summary = opened.conduct(own_clients(run, trained, lambda *_: None))
     whole, *folds = trained
     assert "folds" in summary.audits[0].sources
     assert {sum(sample in fold for fold in folds) for sample in whole} == {12}

@@ -1,6 +1,5 @@
 """Trains the fold models with the clients. Small ones share their rounds."""
 
-import logging
 from dataclasses import replace
 
 from pydantic import BaseModel
@@ -24,8 +23,6 @@ from fedsieve.server.federation.events import Stage
 from fedsieve.server.federation.own_app import cycle_for
 from fedsieve.server.federation.roster import Roster
 from fedsieve.server.run.records import Tally, count_round
-
-log = logging.getLogger(__name__)
 
 _MAX_WEIGHTS_TOGETHER = 2**22
 # These treat each weight by itself, so models that share one are still trained apart.
