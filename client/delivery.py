@@ -12,6 +12,7 @@ from fedsieve.client.split import seen_by_folds
 from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.pages import REPORT, metric_name, metric_text, write_page
 from fedsieve.common.protocol.notes import Release
+from fedsieve.common.protocol.weights import FlatModel
 from fedsieve.common.settings import Method
 from fedsieve.common.storage.files import Arrays, write_atomically
 from fedsieve.common.storage.model_file import MODEL, encode_model
@@ -28,8 +29,9 @@ def receive(client: Participant, note: Release, arrays: Arrays) -> None:
     if (folder / REPORT).exists():
         return
     if note.sha256:
-        client.learner.flat.load(arrays)
-        content = encode_model(note.model, client.learner.flat.model)
+        _, model = client.task_and_model(is_linear=note.model.model != client.offer.model)
+        FlatModel(model).load(arrays)
+        content = encode_model(note.model, model)
         if hashlib.sha256(content).hexdigest() != note.sha256:
             raise RunError("the model that this client put together is not the released one")
         record_lineage(folder, ledger, note.sha256, client.settings)
@@ -68,7 +70,7 @@ def _alone(client: Participant, method: Method | None, cross_validated: bool) ->
     """Tested on the same samples as the shared model, and stopped at its best moment."""
     if not method or not client.settings.train_alone or ":" in method.optimizer.name:
         return None  # a client imports nothing on the server's word
-    ledger, task = client.ledger, client.learner.task
+    ledger, task = client.ledger, client.task
     method = method.model_copy(update={"device": client.settings.device})
     seen = ~ledger.is_held_out[None]
     if cross_validated:

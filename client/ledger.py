@@ -27,6 +27,7 @@ class _History(BaseModel):
     """How many of the client's own samples each revision withdrew."""
     plan: Plan = Plan()
     treatment: Treatment = Treatment()
+    is_linear: bool = False
 
 
 class Ledger:
@@ -60,6 +61,10 @@ class Ledger:
     @property
     def treatment(self) -> Treatment:
         return self._history.treatment
+
+    @property
+    def is_linear(self) -> bool:
+        return self._history.is_linear
 
     @property
     def origin(self) -> Origin | None:
@@ -105,6 +110,7 @@ class Ledger:
             withdrawn=[*self._history.withdrawn, count],
             plan=note.plan if note and not self.revisions else self._history.plan,
             treatment=note.treatment if note else self.treatment,
+            is_linear=note.is_linear if note else self.is_linear,
         )
         arrays = prefixed("planted", (self.planted + admit).arrays())
         arrays["withdrawn"] = np.union1d(self.withdrawn, withdraw)

@@ -84,11 +84,11 @@ class Participant:
         self.places = places_of(data, offer.data_schema.user)
         self.key = holdout_key(settings)
         try:
-            task = task_for(offer.data_schema, offer.model, settings.loss)
-            model = build_model(task, device=settings.device)
+            self.task = task_for(offer.data_schema, offer.model, settings.loss)
+            self._model = build_model(self.task, device=settings.device)
         except InputError as error:
             raise Mismatch("the client cannot build the model", str(error)) from error
-        flat = FlatModel(model)
+        flat = FlatModel(self._model)
         _compare_tensors(offer.tensors, flat.describe())
         flat.load(frozen)
         if offer.frozen and (own_hashes := flat.frozen_hashes()) != offer.frozen:
@@ -96,7 +96,7 @@ class Participant:
             raise LacksFrozen("".join(str(int(flag)) for flag in flags))
         self._prepare = prepare
         self._folds: FoldLearner | None = None
-        self._set_learner(model, name, task)
+        self._set_learner(name)
 
     def rehearse(self) -> None:
         """A server with no data could not try the model."""
@@ -120,7 +120,7 @@ class Participant:
         if revision.references:
             seen = self.seen_by_references(revision, arrays)
             scores = Exposure.measure(ledger, learner, revision, arrays, seen).scores()
-            learner.flat.load(self.frozen)  # a revision that format 2 stored has others
+            FlatModel(self._model).load(self.frozen)  # a revision that format 2 stored has others
         asked_for = ledger.own.keys[np.isin(ledger.own.contents, arrays["withdraw-records"])]
         withdraw = choose_withdrawals(
             ledger,
@@ -133,7 +133,7 @@ class Participant:
         if not revision.number:
             holdout = choose_holdout(ledger, revision.plan, self.settings, self.key)
         ledger.record(Samples.from_arrays(under("admit", arrays)), withdraw, revision, holdout)
-        self._set_learner(learner.flat.model, learner.name, learner.task)
+        self._set_learner(learner.name)
         told, held_out = ledger.counts(), int(ledger.is_held_out.sum())
         if told.withdrawn[-1]:
             log.info("Withdrew %d of %d own samples", told.withdrawn[-1], told.samples)
@@ -160,8 +160,16 @@ class Participant:
             self._folds = FoldLearner(self.learner, work.folds, seen)
         return self._folds or self.learner
 
-    def _set_learner(self, model: nn.Module, name: str, task: Task) -> None:
+    def task_and_model(self, *, is_linear: bool) -> tuple[Task, nn.Module]:
+        """The offered ones, or those of the linear model that a remedy puts in their place."""
+        if not is_linear:
+            return self.task, self._model
+        task = task_for(self.offer.data_schema, "linear", self.settings.loss)
+        return task, build_model(task, device=self.settings.device)
+
+    def _set_learner(self, name: str) -> None:
         ledger, samples = self.ledger, self.ledger.training_set()
+        task, model = self.task_and_model(is_linear=ledger.is_linear)
         self.learner = Learner(
             model,
             self._prepare(samples, self.offer.data_schema) if self._prepare else samples,

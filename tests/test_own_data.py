@@ -91,10 +91,26 @@ def test_a_small_federation_is_remedied_until_it_passes(hospitals):
     assert [client.samples for client in summary.clients.values()] == [500, 400, 300, 300]
     assert (first.is_cleared, summary.verdict, last.decided_by) == (False, "passed", "folds")
     assert last.remedy.noise
+    assert isinstance(api.Predictor(run.out).model[-1], torch.nn.Linear)
+    assert len(api.Predictor(run.out).model) == 2  # the classes are linear, and so is the remedy
     assert_each_round_once(run.out, 100)
     risk, truth = api.Predictor(run.out)(unseen)[:, 1], np.load(unseen)["y"]
     assert risk[truth].mean() > 3 * risk[~truth].mean()
     assert risk.mean() == pytest.approx(first.risk["true"], rel=0.1)
+
+
+@pytest.mark.slow
+def test_a_linear_model_that_passes_is_not_released_where_the_hidden_layer_is_needed(tmp_path):
+    paths = [tmp_path / f"site-{seed}.npz" for seed in range(5)]
+    for seed, path in enumerate(paths):
+        x = np.random.default_rng(seed).normal(size=(400, 12)).astype(np.float32)
+        np.savez(path, x=x, y=np.abs(x[:, 0]) > 0.7)
+    run = InMemory(tmp_path, data=paths[:4], audit={"cycles": 5}, **MEMORISING)
+    summary = run.run()
+    assert any(audit.remedy.is_linear and audit.verdict == "passed" for audit in summary.audits)
+    assert (summary.verdict, summary.audits[-1].remedy.is_linear) == ("passed", False)
+    risk = api.Predictor(folder_of(run, "client-1"))(paths[4])[:, 1]
+    assert np.mean((risk > 0.5) == np.load(paths[4])["y"]) > 0.7
 
 
 def test_each_client_gets_the_model_and_a_report(hospitals):

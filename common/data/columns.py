@@ -24,6 +24,9 @@ _WORD_BUCKETS = 2**12
 _ROOM_PER_ID, _ID_BUCKETS = 16, (2**14, 2**18)
 _ID_NAME = re.compile(r"(.*[_ -])?id|(user|item|movie|product|customer|account|patient|song)id")
 _WORD = re.compile(r"\w+|[^\w\s]")
+# Chinese and Japanese have no spaces, so each of their characters stands for a word.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+_PIECE = re.compile(rf"\d+|[^\W\d{_UNSPACED}]+|\S")
 _DAYS_IN_PERIODS = np.array([365.2425, 7, 1])
 
 
@@ -33,6 +36,8 @@ class Column(BaseModel, frozen=True):
     categories: list[str] = []
     buckets: int = 0
     """Words, ids and the categories that are not named are hashed to this many."""
+    splits_words: bool = False
+    """Whether a word such as 150p is cut into its digits and its letters."""
 
     @model_validator(mode="before")
     @classmethod
@@ -63,7 +68,8 @@ class Column(BaseModel, frozen=True):
         if kind == "category":
             return cls(name=name, kind=kind, categories=sorted(set(map(canonical, present))))
         room = int(np.clip(1 << (_ROOM_PER_ID * len(present)).bit_length(), *_ID_BUCKETS))
-        return cls(name=name, kind=kind, buckets={"text": _WORD_BUCKETS, "id": room}.get(kind, 0))
+        buckets = {"text": _WORD_BUCKETS, "id": room}.get(kind, 0)
+        return cls(name=name, kind=kind, buckets=buckets, splits_words=kind == "text")
 
     @property
     def width(self) -> int:
@@ -124,7 +130,7 @@ class Column(BaseModel, frozen=True):
 
     def _words(self, text: str) -> list[int]:
         """A number counts by its length, since one such as a telephone's rarely comes twice."""
-        words = _WORD.findall(text.casefold())
+        words = (_PIECE if self.splits_words else _WORD).findall(text.casefold())
         return [_hash(f"{len(w)} digits" if w.isdigit() else w) % self.buckets for w in words]
 
 

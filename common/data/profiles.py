@@ -112,7 +112,8 @@ def _merged_columns(profiles: Sequence[Schema], faulty: int) -> list[Column]:
             bool(column.buckets or set(column.categories) - set(named)) for column in versions
         ):
             buckets = max(buckets, FEWEST_BUCKETS)
-        columns.append(Column(name=name, kind=kind, categories=sorted(named), buckets=buckets))
+        column = Column(name=name, kind=kind, categories=sorted(named), buckets=buckets)
+        columns.append(column.model_copy(update={"splits_words": kind == "text"}))
     return sorted(columns, key=lambda column: (column.kind == "id", naturally(column.name)))
 
 

@@ -102,6 +102,8 @@ class Revision(Scoring):
     number: NonNegativeInt
     share: float = Field(0, ge=0, le=1)
     treatment: Treatment = Treatment()
+    is_linear: bool = False
+    """Whether the next cycle trains `linear` in place of the offered model."""
 
 
 class Assessment(Scoring):

@@ -145,10 +145,12 @@ class RemedySettings(Section):
     noise_multiplier: PositiveFloat = 1
     max_grad_norm: PositiveFloat = 1
     delta: Share = 1e-5
+    allow_linear: bool = False
+    """Whether the ladder may train `linear` in place of the model."""
 
     @model_validator(mode="after")
     def _is_named(self) -> Self:
-        given = self.model_dump(exclude={"name"}, exclude_defaults=True)
+        given = self.model_dump(exclude={"name", "allow_linear"}, exclude_defaults=True)
         if self.name in ("auto", "none") and given:
             raise ValueError("give its name too: sgld or dp-sgd")
         return self

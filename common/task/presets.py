@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 from fedsieve.common.data.schema import Kind, Schema
-from fedsieve.common.settings import SchemaSettings, merged
+from fedsieve.common.settings import AuditedSettings, SchemaSettings, merged
 
 T = TypeVar("T", bound=SchemaSettings)
 
@@ -42,6 +42,9 @@ def with_presets(settings: T, schema: Schema) -> T:
     if settings.model == "auto":
         preset |= _PRESETS[schema.kind]
         given.pop("model", None)
+        is_remedied = isinstance(settings, AuditedSettings) and settings.remedy.name == "auto"
+        if is_remedied and schema.kind == "table":
+            preset["remedy"] = {"allow_linear": True}
     if given.get("optimizer", {}).keys() - {"schedule"}:
         preset.pop("optimizer", None)
     return settings.model_validate(merged(preset, given))

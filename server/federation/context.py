@@ -51,9 +51,21 @@ class RunContext:
         """Whether the run may change the training by itself."""
         return self.settings.remedy.name == "auto" and not self.app
 
-    def first_model(self) -> nn.Module:
+    @property
+    def may_be_linear(self) -> bool:
+        """Whether a remedy may train `linear` in place of the model."""
+        schema = self.holdings.schema
+        fits = not (self.settings.init or schema.id_buckets or schema.is_opaque)
+        return fits and self.settings.remedy.allow_linear and self.settings.model != "linear"
+
+    def task_of(self, *, is_linear: bool) -> Task:
+        schema, loss = self.holdings.schema, self.settings.loss
+        return task_for(schema, "linear", loss) if is_linear else self.task
+
+    def first_model(self, *, is_linear: bool = False) -> nn.Module:
         seed, device = self.holdings.setup.secret, self.settings.device
-        return self.start.applied_to(build_model(self.task, seed, device=device))
+        task = self.task_of(is_linear=is_linear)
+        return self.start.applied_to(build_model(task, seed, device=device))
 
     def adjustable_bias(self, model: nn.Module) -> slice | None:
         """Where the classes' rates can be put right.
@@ -65,11 +77,12 @@ class RunContext:
 
     def training(self) -> Training:
         """This cycle's."""
-        model, progress = self.first_model(), self.progress
+        progress, is_linear = self.progress, self.progress.remedy.is_linear
+        task, model = self.task_of(is_linear=is_linear), self.first_model(is_linear=is_linear)
         can_balance = self.adjustable_bias(model) is not None
         method = method_for(self.settings, self.holdings, progress, can_balance=can_balance)
         settings = self.settings.without(len(progress.remedy.left_out))
-        return Training(settings, self.holdings, method, self.task, model, self.run, progress.cycle)
+        return Training(settings, self.holdings, method, task, model, self.run, progress.cycle)
 
 
 def mostly_unheard(tallies: dict[str, Tally], names: list[str]) -> list[str]:

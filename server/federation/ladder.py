@@ -15,7 +15,10 @@ _BOUNDS = (0.7, 1.0)
 _FIRST_NOISE, _FIRST_NOISE_RANGE = 55, (0.25, 4)
 _NOISE_STEPS, _AIM_BEYOND = (1.4, 2.5), 1.15
 _LEAST_NOISE, _MOST_NOISE = 0.1, 12
-_NEGLIGIBLE_COST = 0.005
+_NEGLIGIBLE_COST, _USUAL_COST = 0.005, 0.05
+_TURNS = 3
+# Two levels of noise that are nearer than this leave nothing to gain between them.
+_FINEST_STEP = 1.35
 # These measure an audit's excess: how many times its figures must shrink.
 _ROOM, _NEAR_MISS, _HOPELESS, _HELPED = 0.9, 1.3, 2.5, 1.25
 _OWN_REMEDIES = 2
@@ -31,6 +34,7 @@ class Ladder:
     """Whether a loss may be that of a label's probability, so that bounding it can help."""
     is_own_model: bool
     """Noise comes with an optimizer of its own, which a user's model may not take to."""
+    may_be_linear: bool
     samples_are_dear: bool
     """Withdrawal cannot be undone, and costs most where samples are fewest."""
 
@@ -52,7 +56,7 @@ class Ladder:
         is_gentle_first = self.has_probabilities and (self.is_own_model or last.excess < _NEAR_MISS)
         if is_gentle_first and not last.remedy.noise and (bounded := self._next_bound()):
             return bounded
-        return self._more_noise() or self._next_bound()
+        return self._more_noise(self._linear_leads()) or self._next_bound()
 
     def chosen(self) -> CycleAudit:
         return self.best() or self._audits[-1]
@@ -62,8 +66,9 @@ class Ladder:
         return self.progress.audits
 
     def best(self) -> CycleAudit | None:
-        passed = (a for a in self._audits if a.verdict == "passed" and not a.standing("at risk"))
-        return max(passed, key=lambda audit: audit.merit, default=None)
+        return max(
+            filter(_is_releasable, self._audits), key=lambda audit: audit.merit, default=None
+        )
 
     def _last_plain(self) -> CycleAudit:
         return [a for a in self._audits if not a.remedy.noise and not a.remedy.bound][-1]
@@ -86,15 +91,33 @@ class Ladder:
         is_first = not any(audit.remedy.withdraw for audit in self._audits)
         return is_first or share_to_withdraw(last, self.settings.audit) <= float(np.median(rooms))
 
-    def _more_noise(self) -> Remedy | None:
-        if not self.progress.gradient_norm:
+    def _linear_leads(self) -> bool:
+        """Whether noise promises more with a linear model. Few samples favour that."""
+        linear, full = self._noised(is_linear=True), self._noised(is_linear=False)
+        if linear:
+            plain = self._last_plain().merit
+            return linear[0].merit > (full[0].merit if full else plain - _USUAL_COST * abs(plain))
+        # It may pass and be useless, so the model itself must still get its turns.
+        has_turns = self.settings.audit.cycles - len(self._audits) > _TURNS
+        is_little = bool(self.progress.plan and self.progress.plan.cross_validates)
+        return self.may_be_linear and is_little and has_turns and not full
+
+    def _noised(self, is_linear: bool) -> list[CycleAudit]:
+        """From the least noise to the most."""
+        tried = (a for a in self._audits if a.remedy.noise and a.remedy.is_linear == is_linear)
+        return sorted(tried, key=lambda audit: audit.remedy.noise)
+
+    def _noise(self, level: float, is_linear: bool) -> Remedy | None:
+        if not self.progress.gradient_norm or level > _MOST_NOISE:
             return None
-        if not (tried := [audit for audit in self._audits if audit.remedy.noise]):
-            units = self.progress.usual_units * len(self.progress.holders)
-            noise = np.clip(_FIRST_NOISE / math.sqrt(units), *_FIRST_NOISE_RANGE)
-        else:
-            noise = tried[-1].remedy.noise * np.clip(_AIM_BEYOND * tried[-1].excess, *_NOISE_STEPS)
-        return self._with(bound=0, noise=float(noise)) if noise <= _MOST_NOISE else None
+        return self._with(bound=0, noise=float(level), is_linear=is_linear)
+
+    def _more_noise(self, is_linear: bool) -> Remedy | None:
+        if tried := self._noised(is_linear):
+            step = np.clip(_AIM_BEYOND * tried[-1].excess, *_NOISE_STEPS)
+            return self._noise(tried[-1].remedy.noise * step, is_linear)
+        units = self.progress.usual_units * len(self.progress.holders)
+        return self._noise(np.clip(_FIRST_NOISE / math.sqrt(units), *_FIRST_NOISE_RANGE), is_linear)
 
     def _next_bound(self, to_beat: float = -math.inf) -> Remedy | None:
         tried = [audit for audit in self._audits if audit.remedy.bound]
@@ -104,21 +127,38 @@ class Ladder:
             last, most = tried[-1], min(_HOPELESS, self._last_plain().excess / _HELPED)
             if last.verdict != "inconclusive" or last.excess > most or last.merit < to_beat:
                 return None
-        return self._with(noise=0, bound=_BOUNDS[len(tried)])
+        return self._with(noise=0, is_linear=False, bound=_BOUNDS[len(tried)])
 
     def _cheaper(self, best: CycleAudit) -> Remedy | None:
         """A model has passed. Try whatever else might pass at less cost."""
-        plain = self._last_plain()
-        if plain.merit - best.merit <= _NEGLIGIBLE_COST * abs(plain.merit):
+        worthwhile = best.merit + _NEGLIGIBLE_COST * abs(best.merit)
+        if self._last_plain().merit <= worthwhile:
             return None
-        if self.has_probabilities and (bounded := self._next_bound(best.merit)):
-            return bounded
-        if not any(audit.remedy.noise for audit in self._audits):
-            return self._more_noise()
-        weakest = min(audit.remedy.noise or math.inf for audit in self._audits)
-        if best.remedy.noise == weakest > _LEAST_NOISE and best.excess < _ROOM:
+        leads = self._linear_leads()
+        forms = [leads, not leads] if self.may_be_linear else [False]
+        steps = [self._better_noise(is_linear, best, worthwhile) for is_linear in forms]
+        if self.has_probabilities:
+            steps.insert(best.remedy.is_linear and not leads, self._next_bound(best.merit))
+        return next(filter(None, steps), None)
+
+    def _better_noise(self, is_linear: bool, best: CycleAudit, worthwhile: float) -> Remedy | None:
+        """Closes in on the least noise that passes, while its merit may be over `worthwhile`."""
+        if not (tried := self._noised(is_linear)):
+            level = best.remedy.noise
+            return self._noise(level, is_linear) if level else self._more_noise(is_linear)
+        passing = next((i for i, audit in enumerate(tried) if _is_releasable(audit)), None)
+        if passing is None:
+            return self._more_noise(is_linear) if tried[-1].merit > worthwhile else None
+        level = tried[passing].remedy.noise
+        if passing:
+            failed = tried[passing - 1]
+            is_wide = level > _FINEST_STEP * failed.remedy.noise and failed.merit > worthwhile
+            return (
+                self._noise(math.sqrt(level * failed.remedy.noise), is_linear) if is_wide else None
+            )
+        if tried[0] is best and level > _LEAST_NOISE and best.excess < _ROOM:
             step = np.clip(1 / (_AIM_BEYOND * best.excess + 1e-9), *_NOISE_STEPS)
-            return self._with(bound=0, noise=weakest / float(step))
+            return self._noise(level / step, is_linear)
         return None
 
     def _for_single_clients(self) -> Remedy | None:
@@ -154,3 +194,7 @@ class Ladder:
                 break
             count += audit.is_cleared
         return count
+
+
+def _is_releasable(audit: CycleAudit) -> bool:
+    return audit.verdict == "passed" and not audit.standing("at risk")

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
+from torch import nn
 
 from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.protocol.messages import CHECKPOINT, pack
@@ -66,16 +67,16 @@ class Federation:
         self._cycle = cycle_for(training, app)
         if progress.training:
             self._cycle.load_state_dict(join_state(progress.training, arrays))
-        flat = FlatModel(training.model)
+        flat = FlatModel(self._offered_model())
         if progress.frozen not in (None, frozen := flat.frozen_hashes()):
             raise InputError(f"cannot resume {store.folder}: the frozen weights have changed")
         progress.frozen = frozen
         if holdings.shadow.samples:  # now, so that a bad setting fails before training
             auditor_for(self._context, self._cycle, holdings.shadow)
         check_remedy(settings, holdings)
-        layout = flat.layout_of(CHANGING, 32).values()
-        size = sum(dtype.itemsize * shape[0] for dtype, shape in layout)
-        size *= models_per_round(self._context, flat.model) if settings.audit.enabled else 1
+        size = self._gradient_bytes(flat.model)
+        if self._context.may_be_linear:
+            size = max(size, self._gradient_bytes(self._context.first_model(is_linear=True)))
         self.max_reply_bytes = _MAX_NOTE_BYTES + max(size, 24 * len(holdings.shadow.samples))
         """Room for a round's gradients and buffers, or counts that list every shadow sample."""
 
@@ -98,7 +99,7 @@ class Federation:
             self._train(roster)
             examination = Examination(context, self._cycle, self._membership, roster)
             if not settings.audit.enabled:
-                return self._finish("skipped", examination.metrics())
+                return self._finish("skipped", examination.metrics(), self._cycle.model)
             log.info("Auditing the model of cycle %d", progress.cycle + 1)
             progress.audits.append(audit := examination.audit())
             context.on_event(audit)
@@ -110,13 +111,25 @@ class Federation:
                 content = encode_stored(audit.remedy, weights)
                 write_atomically(self._passed_path(audit.cycle), content, mode=0o600)
             self._revise(examination, remedy)
+        model = self._cycle.model
         if (chosen := ladder.chosen()) is not audit:
             log.info("The model of cycle %d is the best that passed", chosen.cycle + 1)
-            FlatModel(self._cycle.model).load(
-                read_stored(self._passed_path(chosen.cycle), Remedy)[1]
-            )
+            if chosen.remedy.is_linear != audit.remedy.is_linear:
+                model = context.first_model(is_linear=chosen.remedy.is_linear)
+            FlatModel(model).load(read_stored(self._passed_path(chosen.cycle), Remedy)[1])
             progress.audits.sort(key=lambda audit: audit is chosen)
-        return self._finish(chosen.verdict, chosen.metrics)
+        return self._finish(chosen.verdict, chosen.metrics, model)
+
+    def _gradient_bytes(self, model: nn.Module) -> int:
+        layout = FlatModel(model).layout_of(CHANGING, 32).values()
+        size = sum(dtype.itemsize * shape[0] for dtype, shape in layout)
+        return size * (
+            models_per_round(self._context, model) if self._settings.audit.enabled else 1
+        )
+
+    def _offered_model(self) -> nn.Module:
+        is_replaced = self._progress.remedy.is_linear
+        return self._context.first_model() if is_replaced else self._cycle.model
 
     def _ladder(self) -> Ladder:
         context, schema = self._context, self._context.holdings.schema
@@ -126,13 +139,14 @@ class Federation:
             is_automatic=context.is_automatic,
             has_probabilities=bool(schema.classes or schema.is_opaque) and not schema.recommends,
             is_own_model=self._settings.model not in MODELS,
+            may_be_linear=context.may_be_linear,
             samples_are_dear=context.plan.cross_validates and not context.holdings.shadow.samples,
         )
 
     def _enrol(self, grid: Grid) -> Roster:
         """Wait for the clients, and settle who holds the planted samples and what is held out."""
         context, settings, progress = self._context, self._settings, self._progress
-        flat, shadow = FlatModel(self._cycle.model), context.holdings.shadow
+        flat, shadow = FlatModel(self._offered_model()), context.holdings.shadow
         offer = Offer(
             run=context.run,
             model=settings.model,
@@ -143,7 +157,7 @@ class Federation:
         )
 
         def offered(lacks: str) -> RecordDict:
-            frozen = zip(FlatModel(self._cycle.model).frozen().items(), lacks, strict=False)
+            frozen = zip(FlatModel(self._offered_model()).frozen().items(), lacks, strict=False)
             return pack(
                 offer, {f"frozen/{n}": as_array(t) for (n, t), flag in frozen if flag == "1"}
             )
@@ -224,6 +238,7 @@ class Federation:
                 number=progress.cycle,
                 share=min(1, remedy.withdraw),
                 treatment=treatment_at("", method, progress),
+                is_linear=remedy.is_linear,
             ),
             scoring,
             share_at=remedy.withdraw_at,
@@ -238,14 +253,20 @@ class Federation:
         aim = "in search of a cheaper remedy" if has_passed else "with this remedy"
         log.info("Retraining %s: %s", aim, remedy_words(remedy))
 
-    def _finish(self, verdict: RunVerdict, metrics: dict[str, float] | None) -> Summary:
+    def _finish(
+        self, verdict: RunVerdict, metrics: dict[str, float] | None, model: nn.Module
+    ) -> Summary:
         context, settings, progress = self._context, self._settings, self._progress
         plan, schema = context.plan, context.holdings.schema
         spared = bool(plan.holdout) and not plan.cross_validates and not context.start.doubt
+        is_linear = bool(progress.audits) and progress.audits[-1].remedy.is_linear
         note = ModelNote(
-            model=settings.model, data_schema=schema, verdict=verdict, spared_holdouts=spared
+            model="linear" if is_linear else settings.model,
+            data_schema=schema,
+            verdict=verdict,
+            spared_holdouts=spared,
         )
-        content = encode_model(note, self._cycle.model)
+        content = encode_model(note, model)
         epsilons, privacy = privacy_spent(settings, progress)
         summary = Summary(
             verdict=verdict,

@@ -21,7 +21,8 @@ def deliver(context: RunContext, summary: Summary, grid: Grid) -> None:
     if not summary.sha256 or not path.exists():
         return
     note, weights = read_stored(path, ModelNote)
-    model = FlatModel(load_weights(context.first_model(), weights, path))
+    first = context.first_model(is_linear=note.model != settings.model)
+    model = FlatModel(load_weights(first, weights, path))
     arrays = model.export(CHANGING) if summary.released else {}
     # Alone, a client would need no remedy. The seed here is neither the run's nor its secret.
     plain = settings.model_copy(update={"remedy": type(settings.remedy)()}).method(0, 0)

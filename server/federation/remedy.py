@@ -34,6 +34,8 @@ def method_for(
     if remedy.noise and progress.gradient_norm:
         is_number = not holdings.schema.classes and not holdings.schema.is_opaque
         method = _with_noise(method, progress, is_number=is_number, can_balance=can_balance)
+    if remedy.is_linear:
+        method = method.model_copy(update={"model": "linear"})
     bounds = {"bound": remedy.bound, "warm_up": round(_WARM_UP * method.rounds)}
     return method.model_copy(update={"treatment": method.treatment.model_copy(update=bounds)})
 

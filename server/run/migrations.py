@@ -38,7 +38,10 @@ def schema_of_format(
         kinds = {name: kind(data.present(name)) for name in data.columns}
         settings = settings.model_copy(update={"columns": kinds, "standardise": True})
     schema = Schema.fit(data, labels, settings, shared=False)
-    return schema.model_copy(update={"exact_ids": False, "reads_dates": version > 1})
+    columns = [column.model_copy(update={"splits_words": False}) for column in schema.columns]
+    return schema.model_copy(
+        update={"columns": columns, "exact_ids": False, "reads_dates": version > 1}
+    )
 
 
 def upgrade_checkpoint(progress: Progress, version: int, settings: dict[str, Any]) -> None:

@@ -97,6 +97,8 @@ class Remedy(BaseModel):
     bound: float = 0
     noise: float = 0
     """The noise in the weights, as a multiple of the most that one sample can move them."""
+    is_linear: bool = False
+    """Whether `linear` is trained in place of the model, since noise harms it less."""
     bound_at: list[str] = []
     """Clients who bound their losses, whatever the others do."""
     left_out: list[str] = []

@@ -103,6 +103,7 @@ def remedy_words(remedy: Remedy) -> str:
     steps = {
         f"withdrawing {remedy.withdraw:.0%}{at}": remedy.withdraw,
         f"clipping and noise ({remedy.noise:.2g})": remedy.noise,
+        "a linear model": remedy.is_linear,
         f"bounded losses ({remedy.bound:g})": remedy.bound,
         f"bounded losses at {named(remedy.bound_at)}": remedy.bound_at,
         f"leaving out {named(remedy.left_out)}": remedy.left_out,
