@@ -234,6 +234,8 @@ def test_a_liar_can_only_remove_itself(tmp_path):
     assert [name for name, client in summary.clients.items() if client.withdrawn] == ["client-2"]
     assert summary.clients["client-2"].asked == 45
     assert "trained without it" in (folder_of(run, "client-2") / "report.html").read_text()
+    anothers = (folder_of(run, "client-1") / "report.html").read_text()
+    assert ("leaving out 1 of the clients" in anothers, "client-2" in anothers) == (True, False)
 
 
 def test_a_client_may_decline_the_folds(tmp_path):

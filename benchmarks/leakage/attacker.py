@@ -12,6 +12,7 @@ from fedsieve.common.data import Samples, Schema
 from fedsieve.common.settings import Method
 from fedsieve.common.task.alone import train_alone
 from fedsieve.common.task.building import task_for
+from fedsieve.common.task.evaluation import errors_of
 
 REFERENCES = 16
 
@@ -82,3 +83,20 @@ class Attacker:
             *_, model = train_alone(self.method, task, self.pool[chosen], f"{name}-{index}")
             rows.append(confidence(model, self.pool))
         return np.stack(rows)
+
+
+def attack_users(
+    model: torch.nn.Module, pool: Samples, schema: Schema, method: Method
+) -> np.ndarray:
+    """Each user's scores under three attacks on a recommender, in the order of `pool.units`."""
+    task, users = task_for(schema, method.model), pool.units
+    half = np.random.default_rng(method.seed).random((REFERENCES // 2, len(users))) < 0.5
+    seen, rows = np.concatenate([half, ~half]), []
+    for index, chosen in enumerate(seen):
+        *_, reference = train_alone(method, task, pool[chosen[users.index]], f"attacker-{index}")
+        rows.append(users.mean(-errors_of(task, reference, pool)))
+    references, target = np.stack(rows), users.mean(-errors_of(task, model, pool))
+    inside, outside = (references.mean(axis=0, where=side) for side in (seen, ~seen))
+    spread = (references - np.where(seen, inside, outside)).std(axis=0)
+    lira = ((target - outside) ** 2 - (target - inside) ** 2) / spread**2
+    return np.stack([lira, (target - outside) / spread, target - references.mean(axis=0)])

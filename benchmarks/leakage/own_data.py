@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from attacker import Attacker, confidence
+from attacker import Attacker, attack_users, confidence, rates
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
@@ -33,6 +33,12 @@ PICTURES = "/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz"
 FEDSIEVE = [sys.executable, "-m", "fedsieve.cli"]
 
 
+def as_one_party(summary):
+    method = summary.audits[-1].method
+    batch = {"batch_size": method.recipe.batch_size * len(summary.clients)}
+    return method.model_copy(update={"recipe": method.recipe.model_copy(update=batch)})
+
+
 def attack(out, summary, own, others, odd=None) -> dict:
     """`own` and `others` have each client's samples, and fresh ones like them."""
     predictor = api.Predictor(out)
@@ -41,10 +47,8 @@ def attack(out, summary, own, others, odd=None) -> dict:
     pool = sum(parts[1:], parts[0])
     place = np.repeat(range(len(parts)), list(map(len, parts)))
     member, client = place < len(own), place % len(own)
-    method = summary.audits[-1].method
-    batch = {"batch_size": method.recipe.batch_size * len(summary.clients)}
-    method = method.model_copy(update={"recipe": method.recipe.model_copy(update=batch)})
-    attacker, target = Attacker(pool, predictor.schema, method), confidence(predictor.model, pool)
+    attacker = Attacker(pool, predictor.schema, as_one_party(summary))
+    target = confidence(predictor.model, pool)
     spared = [] if summary.plan.cross_validates else held_out(out, own, predictor.schema)
     judged = ~np.isin(pool.ids, spared)
 
@@ -56,7 +60,7 @@ def attack(out, summary, own, others, odd=None) -> dict:
         figures["by client"] = [found(client == index) for index in range(len(own))]
     else:
         figures["by client"] = [found(~member | (place == index)) for index in range(len(own))]
-    if odd is not None:
+    if odd:
         figures["odd rows"] = found(np.isin(pool.ids, predictor.schema.encode(odd).ids) | ~member)
     return figures
 
@@ -82,7 +86,7 @@ def public(settings):
     return case
 
 
-def pictures(wrong=0.0, repeated=0.0, odd_clients=5):
+def pictures(wrong=0.0, repeated=0.0, odd_clients=5, memorised=False):
     """Five clients of 1,200 images, of whom some hold odd ones, and a clean shadow set."""
 
     def case(data, out, seed):
@@ -105,7 +109,18 @@ def pictures(wrong=0.0, repeated=0.0, odd_clients=5):
             "shadow": save("shadow", slice(12_000, 18_000)),
             "test": save("test", slice(50_000, None)),
         }
-        summary = api.run(out, resume=True, data=files[:5], model="mlp", seed=seed, **held)
+        given = {"data": files[:5], "model": "mlp", "seed": seed, **held}
+        if memorised:  # by an earlier run, which held nothing out
+            given["init"] = out.with_name(f"{out.name}-first")
+            api.run(
+                given["init"],
+                resume=True,
+                audit={"enabled": False, "holdout": 0},
+                **given | {"init": None},
+            )
+        summary = api.run(out, resume=True, **given)
+        if not summary.released:
+            return summary, {"reason": summary.audits[-1].reason}
         parts = list(map(read_dataset, files))
         return summary, attack(out, summary, parts[:5], parts[5:], read_dataset(save("odd", odd)))
 
@@ -173,6 +188,38 @@ def ratings(audited):
     return case
 
 
+def ratings_attacked(data, out, seed):
+    """A fifth of the users are kept from the run, as the attacker's outsiders."""
+    header, *lines = (data / "movielens/ratings.csv").read_text().split()
+    users = np.array([int(line.split(",")[0]) for line in lines])
+    is_outsider = (np.random.default_rng(seed).permutation(users.max() + 1) % 5 == 0)[users]
+    own, others = (out.with_name(f"{out.name}-{name}.csv") for name in ("own", "others"))
+    for path, chosen in ((own, ~is_outsider), (others, is_outsider)):
+        path.write_text("\n".join([header, *np.array(lines)[chosen]]))
+    given = {"data": own, "label": "rating", "user": "userId", "seed": seed}
+    summary, predictor = api.run(out, resume=True, **given), api.Predictor(out)
+    files = [
+        *share_out(RunSettings(**given)).clients.values(),
+        read_dataset(others, label="rating"),
+    ]
+    parts = list(map(predictor.schema.encode, files))
+    pool = sum(parts[1:], parts[0])
+    place = np.repeat(range(len(parts)), list(map(len, parts)))[pool.units.first]
+    member = place < len(summary.clients)
+    attacks = attack_users(predictor.model, pool, predictor.schema, as_one_party(summary))
+
+    def found(chosen, figure="tpr"):
+        return round(max(rates(scores[chosen], member[chosen])[figure] for scores in attacks), 1)
+
+    by_client = [found(~member | (place == index)) for index in range(len(summary.clients))]
+    everyone = place >= 0
+    return summary, {
+        "found": found(everyone),
+        "attack auc": found(everyone, "auc"),
+        "by client": by_client,
+    }
+
+
 def rare_class(data, out, seed):
     """Adult, cut to 5% positives."""
     lines = np.array((data / "adult-train.csv").read_text().strip().split("\n"))
@@ -183,7 +230,9 @@ def rare_class(data, out, seed):
         path.write_text("\n".join(part))
     summary = api.run(out, resume=True, label="15", seed=seed, **files)
     audits = sorted(summary.audits, key=lambda audit: audit.cycle)
-    return summary, {"mean risk": [round(audit.risk[">50k"], 4) for audit in audits]}
+    parties = share_out(RunSettings(label="15", seed=seed, **files))
+    figures = attack(out, summary, list(parties.clients.values()), [parties.test[:2500]])
+    return summary, figures | {"mean risk": [round(audit.risk[">50k"], 4) for audit in audits]}
 
 
 CASES = {
@@ -193,9 +242,11 @@ CASES = {
     "speech": public({"data": "recordings"}),
     "ratings": ratings(audited=True),
     "ratings-unaudited": ratings(audited=False),
+    "ratings-attacked": ratings_attacked,
     "wrong-labels": pictures(wrong=0.2),
     "wrong-labels-at-one": pictures(wrong=0.2, odd_clients=1),
     "repeats": pictures(repeated=0.05),
+    "memorised": pictures(memorised=True),
     "rare-class": rare_class,
 }
 

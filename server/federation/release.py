@@ -12,7 +12,7 @@ from fedsieve.server.federation.asking import ask_all
 from fedsieve.server.federation.context import RunContext
 from fedsieve.server.grids.names import NodeNames
 from fedsieve.server.run.records import Summary
-from fedsieve.server.run.statement import HEADLINES, client_facts, run_facts
+from fedsieve.server.run.statement import HEADLINES, client_facts, counted, run_facts
 
 
 def deliver(context: RunContext, summary: Summary, grid: Grid) -> None:
@@ -34,7 +34,7 @@ def deliver(context: RunContext, summary: Summary, grid: Grid) -> None:
             model=note,
             sha256=summary.sha256 if summary.released else None,
             headline=HEADLINES[summary.verdict],
-            facts=run_facts(summary),
+            facts=run_facts(summary, counted),
             own=client_facts(summary, name),
             method=None if context.app else plain,
         )

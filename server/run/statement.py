@@ -1,10 +1,13 @@
 """A run's verdict in words, as the server's report and every client's give it."""
 
+from collections.abc import Callable
+
 from fedsieve.server.audit import AuditReport
 from fedsieve.server.audit.combined import Source, named
 from fedsieve.server.run.records import Remedy, Summary
 
 Facts = list[tuple[str, str]]
+Naming = Callable[[list[str]], str]
 
 HEADLINES = {
     "passed": "The model passed its audit and is released.",
@@ -25,7 +28,12 @@ _STANDINGS = {
 }
 
 
-def run_facts(summary: Summary) -> Facts:
+def counted(clients: list[str]) -> str:
+    return f"{len(clients)} of the clients"
+
+
+def run_facts(summary: Summary, who: Naming = named) -> Facts:
+    """With `counted`, they are fit for a client, who must not learn whose data stands out."""
     facts = [
         ("Verdict", summary.verdict),
         ("Date", str(summary.date or "not recorded")),
@@ -39,6 +47,8 @@ def run_facts(summary: Summary) -> Facts:
     if not summary.audits:
         return facts
     last, audit = summary.audits[-1], summary.settings["audit"]
+    if over := last.standing("over"):
+        last = last.model_copy(update={"reason": last.reason.replace(named(over), who(over))})
     facts += audit_facts(last, audit["confidence"], audit["cycles"])
     for source, found in last.sources.items():
         text = f"{found.reason}."
@@ -52,10 +62,10 @@ def run_facts(summary: Summary) -> Facts:
         facts.append(("Evidence", f"{SOURCES['shadow']}. The clients' own data was not measured."))
     elif absent := [n for n in summary.clients if n not in (*last.clients, *last.remedy.left_out)]:
         facts.append(
-            ("Not measured", f"The data of {named(absent)}: away, suspect, or too few samples.")
+            ("Not measured", f"The data of {who(absent)}: away, suspect, or too few samples.")
         )
     withdrawn = sum(client.withdrawn for client in summary.clients.values())
-    remedy = remedy_words(last.remedy.model_copy(update={"withdraw": 0}))
+    remedy = remedy_words(last.remedy.model_copy(update={"withdraw": 0}), who)
     steps = [f"{withdrawn} samples withdrawn"] * bool(withdrawn) + [remedy] * (remedy != "none")
     if (name := summary.settings.get("remedy", {}).get("name")) in ("sgld", "dp-sgd"):
         steps.append(name)
@@ -98,15 +108,15 @@ def client_facts(summary: Summary, name: str) -> Facts:
     ]
 
 
-def remedy_words(remedy: Remedy) -> str:
-    at = f" at {named(remedy.withdraw_at)}" if remedy.withdraw_at else ""
+def remedy_words(remedy: Remedy, who: Naming = named) -> str:
+    at = f" at {who(remedy.withdraw_at)}" if remedy.withdraw_at else ""
     steps = {
         f"withdrawing {remedy.withdraw:.0%}{at}": remedy.withdraw,
         f"clipping and noise ({remedy.noise:.2g})": remedy.noise,
         "a linear model": remedy.is_linear,
         f"bounded losses ({remedy.bound:g})": remedy.bound,
-        f"bounded losses at {named(remedy.bound_at)}": remedy.bound_at,
-        f"leaving out {named(remedy.left_out)}": remedy.left_out,
+        f"bounded losses at {who(remedy.bound_at)}": remedy.bound_at,
+        f"leaving out {who(remedy.left_out)}": remedy.left_out,
     }
     return ", ".join(words for words, is_used in steps.items() if is_used) or "none"
 
