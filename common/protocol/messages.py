@@ -30,7 +30,7 @@ MISMATCH = 100
 NOT_READY = 101
 LACKS_FROZEN = 102
 
-MAX_FOLD_MODELS = 16
+MAX_FOLD_MODELS = 32
 
 RunId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]  # it names a folder at the client
 

@@ -14,6 +14,7 @@ from fedsieve.server.federation.class_rates import has_rare_class, output_bias
 from fedsieve.server.federation.cycle import Training
 from fedsieve.server.federation.events import Listener
 from fedsieve.server.federation.own_app import OwnApp
+from fedsieve.server.federation.planning import for_remedy
 from fedsieve.server.federation.remedy import method_for
 from fedsieve.server.run.holdings import Holdings
 from fedsieve.server.run.origin import Start
@@ -44,7 +45,8 @@ class RunContext:
 
     @property
     def plan(self) -> Plan:
-        return self.progress.plan or Plan()
+        """This cycle's."""
+        return for_remedy(self.progress.plan or Plan(), self.progress.remedy)
 
     @property
     def is_automatic(self) -> bool:

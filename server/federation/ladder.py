@@ -132,7 +132,11 @@ class Ladder:
     def _cheaper(self, best: CycleAudit) -> Remedy | None:
         """A model has passed. Try whatever else might pass at less cost."""
         worthwhile = best.merit + _NEGLIGIBLE_COST * abs(best.merit)
-        if self._last_plain().merit <= worthwhile:
+        # Where the plain model overfits, one with too little noise is the better yardstick.
+        if all(
+            a.merit <= worthwhile
+            for a in (self._last_plain(), *self._noised(best.remedy.is_linear))
+        ):
             return None
         leads = self._linear_leads()
         forms = [leads, not leads] if self.may_be_linear else [False]

@@ -9,6 +9,7 @@ from fedsieve.common.settings import ServerSettings
 from fedsieve.server.audit import Shadow
 from fedsieve.server.audit.clients import PRIOR
 from fedsieve.server.audit.verdict import needed
+from fedsieve.server.run.records import Remedy
 
 _FOLDS, _REPEATS = 4, 2
 # A holdout's score rests on the references that did not see it, and halves leave more of those.
@@ -39,6 +40,13 @@ def make_plan(
         )
     if len(shadow.sealed) < enough:
         return plan.model_copy(update={"folds": _REFERENCE_FOLDS, "repeats": _REFERENCE_REPEATS})
+    return plan
+
+
+def for_remedy(plan: Plan, remedy: Remedy) -> Plan:
+    """More repeats narrow the bounds, so that less noise passes. Linear ones cost little."""
+    if remedy.is_linear and plan.cross_validates and plan.repeats > _REPEATS:
+        return plan.model_copy(update={"repeats": 2 * plan.repeats})
     return plan
 
 
