@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fedsieve.api.auditing import audit_model
+from fedsieve.api.checking import Checkup, check_data
 from fedsieve.api.digits import demo_settings
 from fedsieve.api.joining import run_client
 from fedsieve.api.listening import log_as_events
@@ -19,6 +20,7 @@ from fedsieve.api.provisioning import provision_parties
 from fedsieve.api.serving import run_server
 from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.settings import (
+    CheckSettings,
     ClientProcessSettings,
     LabSettings,
     RunSettings,
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Authority",
+    "Checkup",
     "CycleAudit",
     "Event",
     "InputError",
@@ -47,6 +50,7 @@ __all__ = [
     "Started",
     "Summary",
     "audit",
+    "check",
     "client",
     "demo",
     "lab",
@@ -85,6 +89,21 @@ def run(
     with _as_a_guest(on_event), named(settings) as given:
         checked = load_settings(RunSettings, _path(config), given)
         return run_locally(checked, Path(out), resume=resume, on_event=on_event)
+
+
+def check(data: Any, *, config: Location | None = None, **settings: Any) -> Checkup:
+    """Read a party's data as a run would, and say what looks wrong. Nothing is trained or sent.
+
+    Args:
+        data: A path, or a pandas or Polars DataFrame.
+        config: A TOML file of settings.
+        settings: They override the file.
+
+    >>> list(check("data.npz").classes)
+    ['0', '1', '2', '3']
+    """
+    with named(settings | {"data": data}) as given:
+        return check_data(load_settings(CheckSettings, _path(config), given))
 
 
 def demo(out: Location, *, seed: int = 0, on_event: Listener = ignore) -> Summary:

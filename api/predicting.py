@@ -1,7 +1,7 @@
 """Predictions from a run's model."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ from torch.utils.data import Dataset as TorchDataset
 from fedsieve.api.objects import named
 from fedsieve.api.recommending import top_items, with_blank_columns
 from fedsieve.common.data import Dataset, Samples, read_dataset
+from fedsieve.common.data.dataset import canonical
 from fedsieve.common.data.own import from_pairs, from_task
+from fedsieve.common.data.tables.named import is_frame
 from fedsieve.common.errors import InputError
 from fedsieve.common.scores import Floats
 from fedsieve.common.storage.model_file import RELEASED
@@ -40,6 +42,8 @@ class Predictor:
         task: Likewise, the `Task`.
         reader: Likewise, the function that reads data.
         day_first: Whether 01/02/2026 is in February. By default, as in the run.
+        decimal: The decimal mark, for a number such as 1,234. By default, as in the run.
+        encoding: A text file's. By default, it is detected.
         device: `cpu`, `cuda`, `cuda:N` or `auto`.
 
     >>> Predictor("runs/first")("test.npz").shape
@@ -56,6 +60,8 @@ class Predictor:
         task: Code = None,
         reader: Code = None,
         day_first: bool | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
         device: str = "cpu",
     ) -> None:
         self._saved = saved = SavedModel.read(Path(run))
@@ -66,7 +72,15 @@ class Predictor:
                 "Warning: this model was not released: its audit was %s.", saved.note.verdict
             )
         self._code = {"model": model, "task": task, "reader": reader}
-        self._day_first = saved.defaults().get("day_first") if day_first is None else day_first
+        if decimal not in (None, ".", ","):
+            raise InputError('the decimal mark is "." or ","')
+        run_had = saved.defaults()
+        self._reading: dict[str, Any] = {
+            "ignore": run_had.get("ignore", ()),
+            "day_first": run_had.get("day_first") if day_first is None else day_first,
+            "decimal": decimal or run_had.get("decimal"),
+            "encoding": encoding,
+        }
         self.schema = saved.note.data_schema
         with named(self._code) as names:
             name = saved.model_name(names["task"] or names["model"])
@@ -86,22 +100,32 @@ class Predictor:
             self._task = replace(self._task, history=known)
 
     def __call__(self, data: Any) -> Floats:
-        """For a path, array or Dataset: each class's probability, a number, or a Task's outputs."""
+        """Each class's probability, a number, or a Task's outputs.
+
+        `data` is a path, an array, a DataFrame or a torch Dataset.
+        """
         return self._predict(self._read(data))
 
-    def write(self, data: str | Path, out: str | Path) -> int:
-        """Write a CSV file with a row for each sample, and give their count."""
+    def write(self, data: str | Path, out: str | Path, keep: Sequence[str] = ()) -> int:
+        """Write a CSV file with a row for each sample, and give their count.
+
+        The columns of `data` that `keep` names come first.
+        """
         self._check_output(data, out)
-        samples, classes = self._read(data), self.schema.classes
+        samples, classes = self._read(data, keep), self.schema.classes
         found = self._predict(samples)
         header = ["prediction", *(f"p_{name}" for name in classes)]
         rows = ([classes[p.argmax()], *p.tolist()] if classes else [float(p)] for p in found)
         if self.schema.is_opaque:
             header = [f"output_{index}" for index in range(found[0].size)]
             rows = (outputs.ravel().tolist() for outputs in found)
-        if samples.files is not None:
-            header = ["file", *header]
-            rows = ([file, *row] for file, row in zip(samples.files.tolist(), rows, strict=True))
+        kept = {} if samples.files is None else {"file": samples.files.tolist()}
+        for name in keep:
+            if canonical(name) not in samples.columns:
+                raise InputError(f"{data} has no column {name!r} to keep")
+            kept[name] = samples.texts(canonical(name)).to_pylist()
+        header = [*kept, *header]
+        rows = ([*own, *row] for row, *own in zip(rows, *kept.values(), strict=True))
         write_csv(Path(out), [header, *rows])
         return len(samples)
 
@@ -124,26 +148,26 @@ class Predictor:
             used = {self.schema.user, *(column.name for column in self.schema.columns)}
             others = [name for name in self._read(path).columns if name not in used]
             label = others[0] if len(others) == 1 else None
-        ignore = self._saved.defaults().get("ignore", ())
-        data = read_dataset(path, label=label, ignore=ignore, day_first=self._day_first)
+        data = read_dataset(path, label=label, **self._reading)
         return with_blank_columns(data, self.schema)
 
-    def _read(self, data: Any) -> Dataset:
+    def _read(self, data: Any, keep: Sequence[str] = ()) -> Dataset:
         is_path = isinstance(data, str | Path)
         if self.schema.is_opaque:
             found = self._task.dataset(Path(data)) if is_path else data
             return from_task(Path(data if is_path else "the dataset"), self._task, found)
-        if not is_path:
+        if not is_path and not is_frame(data):
             return from_pairs(
                 Path("the array"), data if isinstance(data, TorchDataset) else (data, None)
             )
-        with named(self._code) as names:
+        ignore = set(map(canonical, self._reading["ignore"])) - set(map(canonical, keep))
+        reading: dict[str, Any] = self._reading | {"ignore": list(ignore)}
+        with named(self._code | {"data": data}) as names:
             self._saved.check_code({"reader": names["reader"]})
             return read_dataset(
-                data,
-                ignore=self._saved.defaults().get("ignore", ()),
+                names["data"],
+                **reading,
                 labelled=False,
-                day_first=self._day_first,
                 dates=self.schema.reads_dates,
                 reader=names["reader"],
             )

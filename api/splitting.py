@@ -84,8 +84,12 @@ def share_out(settings: RunSettings, out: Path | None = None, *, as_files: bool 
     shadow, test = (read(path) if path else None for path in (settings.shadow, settings.test))
     if files[0].media:  # once, since decoding is slow
         shape = usual_shape(shadow or files[0], settings.image_size)
-        files = [decoded(part, shape) for part in files]
-        shadow, test = (part and decoded(part, shape) for part in (shadow, test))
+        known = setup.schemas.get("training")
+        decode = partial(
+            decoded, shape=shape, keep_depth=known.keeps_depth if known else setup.is_discreet
+        )
+        files = list(map(decode, files))
+        shadow, test = (part and decode(part) for part in (shadow, test))
     data = reduce(operator.add, files)
     labels = np.unique(np.concatenate([p.require_labels() for p in (data, shadow, test) if p]))
     # Only for telling copies: the run's own schema must hold nothing of the clients' data.
@@ -108,7 +112,7 @@ def share_out(settings: RunSettings, out: Path | None = None, *, as_files: bool 
     shadow, test = shadow or data[for_shadow] or None, test or data[for_test] or None
     if not shadow and "training" not in setup.schemas:
         setup.schemas["training"] = _surveyed(settings, files, provisional)
-    holdings = Holdings.of(settings, setup, shadow, test, labels)
+    holdings = Holdings.of(_with_task(settings, provisional), setup, shadow, test, labels)
     if shadow and for_shadow.any() and not as_files and _is_little(settings, setup, place[own]):
         # The clients' own evidence will decide, and they can use every row but the anchor's.
         own[for_shadow] = ~np.isin(holdings.schema.encode(shadow).keys, holdings.anchor.keys)
@@ -135,12 +139,17 @@ def share_out(settings: RunSettings, out: Path | None = None, *, as_files: bool 
     return Parties(with_presets(settings, holdings.schema), shadow, test, clients, holdings)
 
 
+def _with_task(settings: RunSettings, provisional: Schema) -> RunSettings:
+    """A part of the data might show less plainly what the labels are."""
+    task = "classification" if provisional.classes else "regression"
+    return settings if provisional.is_opaque else settings.model_copy(update={"task": task})
+
+
 def _surveyed(settings: RunSettings, files: list[Dataset], provisional: Schema) -> Schema:
     """As a server would find it by asking, but with every class that any file has."""
     if provisional.is_opaque:
         return provisional
-    task = "classification" if provisional.classes else "regression"
-    known = settings.model_copy(update={"classes": provisional.classes, "task": task})
+    known = _with_task(settings, provisional).model_copy(update={"classes": provisional.classes})
     described = [part for part in files if len(part) >= FEWEST_SHARING] or files
     return merged_schema([profile_of(part, known) for part in described], known, settings.faulty)
 

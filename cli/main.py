@@ -100,6 +100,25 @@ def demo(
 
 
 @app.command()
+def check(
+    context: typer.Context,
+    data: Data = None,
+    label: Label = None,
+    task: Task = None,
+    user: User = None,
+    reader: Reader = None,
+    config: Config = None,
+) -> None:
+    """Show how each column of your data is understood, and what looks wrong. It trains nothing."""
+    from fedsieve.api.checking import check_data
+    from fedsieve.cli.checkup import show_checkup
+    from fedsieve.common.settings import CheckSettings, load_settings
+
+    _show_logs()
+    show_checkup(check_data(load_settings(CheckSettings, config, _settings_flags(context))))
+
+
+@app.command()
 def run(
     context: typer.Context,
     out: Out,
@@ -271,6 +290,9 @@ def predict(
     folder: RunFolder,
     data: Annotated[Path, Option(help="Samples to predict for. They need no labels.")],
     out: Annotated[Path, Option(help="The CSV file to write.")],
+    keep: Annotated[
+        list[str] | None, Option(help="A column of --data to copy, such as an id. Repeat for more.")
+    ] = None,
     history: Annotated[
         Path | None, Option(help="For a recommender: its users' known ratings.")
     ] = None,
@@ -282,6 +304,8 @@ def predict(
     day_first: Annotated[
         bool | None, Option("--day-first/--month-first", help="For dates such as 01/02/2026.")
     ] = None,
+    decimal: Annotated[str | None, Option(help='"." or ",", for numbers such as 1,234.')] = None,
+    encoding: Annotated[str | None, Option(help="A text file's (default: detected).")] = None,
     device: Device = None,
 ) -> None:
     """Write each sample's class and class probabilities, or the number predicted."""
@@ -296,9 +320,11 @@ def predict(
         task=task,
         reader=reader,
         day_first=day_first,
+        decimal=decimal,
+        encoding=encoding,
         device=device or "cpu",
     )
-    count = predictor.write_top(data, out, top) if top else predictor.write(data, out)
+    count = predictor.write_top(data, out, top) if top else predictor.write(data, out, keep or ())
     typer.echo(f"Wrote {count} predictions to {out}")
 
 

@@ -14,6 +14,7 @@ from fedsieve.client.lineage import choose_holdout
 from fedsieve.client.split import holdout_key, seen_by_folds
 from fedsieve.client.withdrawal import choose_withdrawals, rate_keeping_weights, room_left
 from fedsieve.common.data import Dataset, Samples, Schema, read_labelled
+from fedsieve.common.data.inspection import differences
 from fedsieve.common.errors import InputError, RunError, printable
 from fedsieve.common.learner import Assignment, Learner
 from fedsieve.common.protocol.notes import ClientCounts, Offer, Revision, Scoring
@@ -81,6 +82,7 @@ class Participant:
             )
         if not self.ledger.training_set():
             raise Mismatch("the client's data has changed, and its ledger knows none of its rows")
+        self.differences = list(differences(data, offer.data_schema))
         self.places = places_of(data, offer.data_schema.user)
         self.key = holdout_key(settings)
         try:

@@ -45,6 +45,8 @@ class Site:
             self._loaded[context.node_id] = participant
             write_atomically(path, encode_stored(offer, frozen))
             log.info("Joined run %s with %d samples", offer.run, len(participant.ledger.own))
+            for difference in participant.differences:
+                log.warning("%s", difference)
         return participant
 
     def find(self, run: str, context: Context) -> Participant:

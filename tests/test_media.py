@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import soundfile
+import torch
 from PIL import Image
 from safetensors.numpy import load_file
 from support import InMemory, save_blobs
@@ -10,6 +11,7 @@ from support import InMemory, save_blobs
 from fedsieve.api.predicting import Predictor
 from fedsieve.common.data import Schema, read_dataset, rows
 from fedsieve.common.errors import InputError
+from fedsieve.common.task.building import build_model, task_for
 
 
 def stripes(across, seed, size=20):
@@ -107,3 +109,39 @@ def test_data_on_disk_gives_the_same_model_as_data_in_memory(
     x, weights = trained("disk")
     assert isinstance(x.parts[0], np.memmap)
     np.testing.assert_equal(weights, expected)
+
+
+@pytest.mark.parametrize(
+    ("top", "kind", "suffix"),
+    [
+        (4095, np.uint16, "png"),
+        (255, np.uint16, "png"),
+        (10**6, np.int32, "tiff"),
+        (1, np.float32, "tiff"),
+    ],
+)
+def test_deep_images_keep_their_contrast(tmp_path, top, kind, suffix):
+    levels = np.random.default_rng(0).random((6, 16, 16))
+    for index, level in enumerate(levels):
+        Image.fromarray((level * top).astype(kind)).save(tmp_path / f"{index}_a.{suffix}")
+    data = read_dataset(tmp_path)
+    x = Schema.fit(data, data.labels).features(data)
+    np.testing.assert_allclose(x[:, 0], (levels - levels.mean()) / levels.std(), atol=0.02)
+
+
+def test_a_folder_of_splits_is_not_taken_for_classes(tmp_path):
+    for folder in ("Training/cat", "Testing/cat"):
+        (tmp_path / folder).mkdir(parents=True)
+        Image.new("L", (16, 16)).save(tmp_path / folder / "1.png")
+    with pytest.raises(InputError, match="split already: give its subfolder Training"):
+        read_dataset(tmp_path)
+
+
+def test_channels_may_come_last(tmp_path):
+    x, outputs = np.random.default_rng(0).integers(256, size=(4, 16, 20, 3)), []
+    for images in (x, x.transpose(0, 3, 1, 2)):
+        np.savez(tmp_path / "x.npz", x=images, y=[0, 1, 0, 1])
+        schema = Schema.fit(data := read_dataset(tmp_path / "x.npz"), data.labels)
+        assert schema.kind == "image"
+        outputs.append(build_model(task_for(schema, "cnn"))(torch.tensor(schema.features(data))))
+    torch.testing.assert_close(*outputs)

@@ -1,10 +1,12 @@
 """Samples that come as arrays: .npz and IDX files."""
 
 import gzip
+import io
 import json
 import math
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
@@ -72,9 +74,10 @@ def write_npz(path: Path, data: Dataset) -> None:
     arrays |= {MEMBER: data.member, "media": data.media and [data.media], "files": data.files}
     arrays |= pack_records(data.records)
     if data.columns:
-        columns = list(map(data.column, data.columns))  # without the values of other samples
-        values = json.dumps([cells.values for cells in columns]).encode()
-        arrays["x"] = np.column_stack([cells.index for cells in columns])
+        arrays["x"], values = np.empty(data.x.shape, np.int32), bytearray()
+        for position, cells in enumerate(map(data.column, data.columns)):  # no other sample's
+            arrays["x"][:, position] = cells.index
+            values += json.dumps([cells.values]).encode() + b"\n"
         arrays |= {"columns": data.columns, "values": np.frombuffer(values, np.uint8)}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -134,12 +137,13 @@ def from_arrays(path: Path, arrays: Mapping[str, Any]) -> Dataset:
         if x.shape[1:] != (len(names),):
             raise ValueError(f"x has shape {x.shape}, but there are {len(names)} columns")
         if "values" in arrays:
-            columns = map(Cells, json.loads(arrays["values"].tobytes()), np.asarray(x).T)
+            # Each line lists some columns' values, so that few are ever held as Python's texts.
+            values = chain.from_iterable(map(json.loads, io.BytesIO(arrays["values"])))
+            columns: Iterable[Cells] = map(Cells, values, np.asarray(x).T)
         else:
-            columns = map(Cells.of, np.asarray(x).astype(str).T.tolist())
-        return Dataset.table(
-            str(path), dict(zip(names, columns, strict=True)), labels, lines, member
-        )
+            columns = (Cells.of(cells.astype(str).tolist()) for cells in np.asarray(x).T)
+        held = dict(zip(names, map(Cells.as_array, columns), strict=True))
+        return Dataset.table(str(path), held, labels, lines, member)
     if x.dtype.kind not in "biuf":
         raise ValueError(f"x must hold numbers, not {x.dtype}")
     return Dataset(

@@ -1,18 +1,18 @@
-"""What a table's cell means: a number, a date, a missing value, or text."""
+"""What a table's cell means: a plain number, a date, or a missing value."""
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
-from functools import partial
+from typing import Any
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null"})
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
-_DECORATED = re.compile(r"[-+−(]?\s*[$€£]?\s*-?\d[\d.,'\u2019\s]*\s*[%$€£)-]?")
-
-_DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
-_COMMA_GROUP = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-_DIGIT_GROUP = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
-_WHOLE = re.compile(r"[+-]?\d+")
+NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
+_NUMBER = re.compile(NUMBER)
+_PLACEHOLDER = re.compile(
+    r"[-\u2010-\u2015._]+|#[a-z/0]+[!?]|none|nat|n\.a\.?|missing|unknown|<na>|\\n", re.IGNORECASE
+)
+_SOME = 500
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = re.compile(
@@ -27,13 +27,13 @@ def is_missing(cell: str) -> bool:
     return cell.casefold() in MISSING
 
 
+def is_blank(cell: str) -> bool:
+    """Missing, in a column of numbers or dates. Elsewhere, `-` or `none` may be a value."""
+    return is_missing(cell) or _PLACEHOLDER.fullmatch(cell) is not None
+
+
 def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
-
-
-def is_numeral(cell: str) -> bool:
-    """A number in any spelling, with digit groups or a currency sign, say."""
-    return is_number(cell) or _DECORATED.fullmatch(cell) is not None
 
 
 def is_date(cell: str) -> bool:
@@ -42,8 +42,13 @@ def is_date(cell: str) -> bool:
 
 def mostly(test: Callable[[str], bool], values: Sequence[str]) -> bool:
     """Of some hundreds of them, spread evenly."""
-    some = values[:: max(1, len(values) // 500)]
+    some = values[:: max(1, len(values) // _SOME)]
     return 2 * sum(map(test, some)) >= len(some)
+
+
+def some_of(values: Any) -> list[str]:
+    """Some hundreds of an Arrow array's, spread evenly."""
+    return list(values[:: max(1, len(values) // _SOME)].to_pylist())
 
 
 class Unclear(ValueError):
@@ -54,30 +59,15 @@ class Unclear(ValueError):
         self.cell = cell
 
 
-def respelled(
-    values: Sequence[str], separator: str, day_first: bool | None, dates: bool
-) -> Sequence[str]:
-    """A column's numbers with decimal points, or its dates in ISO form: files spell them apart."""
-    present = [cell for cell in values if not is_missing(cell)]
-    if dates and present and mostly(is_date, present):
-        read = partial(
-            _iso_date, day_first=_is_day_first(present) if day_first is None else day_first
-        )
-        return [cell if is_missing(cell) else read(cell) for cell in values]
+def are_dates(values: Sequence[str]) -> bool:
+    present = [cell for cell in values if not is_blank(cell)]
+    return bool(present) and mostly(is_date, present)
 
-    def all_marked(pattern: re.Pattern[str]) -> bool:
-        return all(pattern.fullmatch(cell) or _WHOLE.fullmatch(cell) for cell in present)
 
-    if (marked := next((cell for cell in present if not _WHOLE.fullmatch(cell)), None)) is None:
-        return values
-    # Semicolons are the sign of a locale in which a point groups digits.
-    if all_marked(_DIGIT_GROUP if separator == ";" else _COMMA_GROUP):
-        raise Unclear(
-            marked,
-            "has a mark that could mean decimals or thousands. Save the file with commas between "
-            "cells, decimal points and no digit groups.",
-        )
-    return [cell.replace(",", ".") for cell in values] if all_marked(_DECIMAL_COMMA) else values
+def iso_dates(values: Sequence[str], day_first: bool | None) -> list[str]:
+    if day_first is None:
+        day_first = _is_day_first(values)
+    return [cell if is_blank(cell) else _iso_date(cell, day_first) for cell in values]
 
 
 def _is_day_first(dates: Sequence[str]) -> bool:
@@ -99,10 +89,10 @@ def _iso_date(cell: str, day_first: bool) -> str:
     try:
         if not is_date(cell):
             raise ValueError(cell)
-        if cell[4] == "-" and cell[7:8] == "-" and cell[9:10].isdigit() and cell[-1].isdigit():
+        moment = None
+        with suppress(ValueError):
             moment = datetime.fromisoformat(cell)  # the usual case, and far quicker
-        else:
-            moment = parse(cell, dayfirst=day_first and not cell[:4].isdigit())
+        moment = moment or parse(cell, dayfirst=day_first and not cell[:4].isdigit())
     except (ValueError, OverflowError):
         raise Unclear(cell, "is not a date, as the rest of its column is") from None
     return (moment.astimezone(UTC) if moment.tzinfo else moment).replace(tzinfo=None).isoformat()

@@ -1,6 +1,5 @@
 """The kinds of column that a table may have, and the features that each becomes."""
 
-import logging
 import re
 import zlib
 from collections.abc import Callable
@@ -8,21 +7,21 @@ from datetime import datetime
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import BaseModel, model_validator
 
-from fedsieve.common.data.cells import is_date, is_missing, is_number, is_numeral, mostly
+from fedsieve.common.data.amounts import amount_of, respellings
+from fedsieve.common.data.cells import NUMBER, is_blank, is_missing, is_number
 from fedsieve.common.data.dataset import Cells, Dataset, canonical
+from fedsieve.common.data.kinds import unit_of
 from fedsieve.common.errors import InputError
 from fedsieve.common.settings import ColumnKind
 
-log = logging.getLogger(__name__)
-
-MAX_CATEGORIES = 1000
 _WORD_BUCKETS = 2**12
 # The server has seen only some of the ids, so leave room for the rest to fall apart.
 _ROOM_PER_ID, _ID_BUCKETS = 16, (2**14, 2**18)
-_ID_NAME = re.compile(r"(.*[_ -])?id|(user|item|movie|product|customer|account|patient|song)id")
 _WORD = re.compile(r"\w+|[^\w\s]")
 # Chinese and Japanese have no spaces, so each of their characters stands for a word.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
@@ -38,6 +37,8 @@ class Column(BaseModel, frozen=True):
     """Words, ids and the categories that are not named are hashed to this many."""
     splits_words: bool = False
     """Whether a word such as 150p is cut into its digits and its letters."""
+    unit: str = ""
+    """What its numbers are written with, such as kg or $."""
 
     @model_validator(mode="before")
     @classmethod
@@ -46,30 +47,16 @@ class Column(BaseModel, frozen=True):
         return {"kind": "category"} | values if values.get("categories") else values
 
     @classmethod
-    def fit(cls, name: str, data: Dataset, kind: ColumnKind | None, ids: bool) -> Self | None:
-        """None for a column that only tells the rows apart. `ids`: whether the model takes them."""
-        present = data.present(name)
-        many = len(present) > min(MAX_CATEGORIES, max(20, len(data) // 2))
-        if kind is None:
-            named_id = ids and _ID_NAME.fullmatch(name) and len(present) > 20
-            if present and mostly(is_date, present):
-                kind = "date"
-            elif not named_id and mostly(is_numeral, present):
-                kind = "number"
-            elif many and mostly(lambda cell: cell.count(" ") >= 2, present):
-                kind = "text"
-            elif not named_id and not many:
-                kind = "category"
-            elif len(present) > 0.9 * len(data):
-                log.info("The column %r only tells the rows apart, so it is not a feature", name)
-                return None
-            else:
-                kind = "id" if ids else "category"
+    def fit(cls, name: str, data: Dataset, kind: ColumnKind) -> Self:
         if kind == "category":
-            return cls(name=name, kind=kind, categories=sorted(set(map(canonical, present))))
-        room = int(np.clip(1 << (_ROOM_PER_ID * len(present)).bit_length(), *_ID_BUCKETS))
-        buckets = {"text": _WORD_BUCKETS, "id": room}.get(kind, 0)
-        return cls(name=name, kind=kind, buckets=buckets, splits_words=kind == "text")
+            categories = sorted(set(map(canonical, data.present(name))))
+            return cls(name=name, kind=kind, categories=categories)
+        if kind == "id":
+            room = 1 << (_ROOM_PER_ID * len(data.present(name))).bit_length()
+            return cls(name=name, kind=kind, buckets=int(np.clip(room, *_ID_BUCKETS)))
+        if kind == "text":
+            return cls(name=name, kind=kind, buckets=_WORD_BUCKETS, splits_words=True)
+        return cls(name=name, kind=kind, unit=unit_of(name, data) if kind == "number" else "")
 
     @property
     def width(self) -> int:
@@ -85,39 +72,65 @@ class Column(BaseModel, frozen=True):
 
     def encode(self, data: Dataset, spell_id: Callable[[str], str]) -> NDArray[np.float64]:
         """(samples, width). A missing number or date is NaN."""
+        if self.kind == "number":
+            return self._numbers(data)[:, None]
         cells = data.column(self.name)
 
         def each(parse: Callable[[str], Any], missing: Any) -> list[Any]:
-            values = []
-            for index, cell in enumerate(cells.values):
-                try:
-                    values.append(missing if is_missing(cell) else parse(cell))
-                except ValueError:
-                    wanted = "date" if self.kind == "date" else "plain number, such as 1234.5"
-                    raise InputError(
-                        f"{data.place(cells.first(index))}: {cell[:80]!r} in column "
-                        f"{self.name!r} is not a {wanted}"
-                    ) from None
-            return values
+            return [missing if is_missing(cell) else parse(cell) for cell in cells.values]
 
-        if self.kind == "number":
-            return cells.spread(each(_number, np.nan))[:, None]
         if self.kind == "id":
             return cells.spread(
                 each(lambda cell: 1 + _hash(spell_id(cell)) % (self.buckets - 1), 0.0)
             )[:, None]
         if self.kind == "date":
-            days = cells.spread(each(_days, np.nan))[:, None]
+            days = self._parsed(data, cells, _days, "a date")[:, None]
             angles = 2 * np.pi * days / _DAYS_IN_PERIODS
             return np.hstack([days, np.sin(angles).round(6), np.cos(angles).round(6)])
         if self.kind == "text":
             return self._flags(cells, each(self._words, []))
         place = {name: [index] for index, name in enumerate(self.categories)}
+        place = {other: place[name] for name in place for other in respellings(name)} | place
 
         def category(cell: str) -> list[int]:
             return place.get(value := canonical(cell)) or self._shared_bucket(value)
 
         return self._flags(cells, each(category, []))
+
+    def _numbers(self, data: Dataset) -> NDArray[np.float64]:
+        texts = data.texts(self.name)
+        is_plain = np.array(pc.match_substring_regex(texts, f"^{NUMBER}$"))
+        numbers = np.full(len(data), np.nan)
+        numbers[is_plain] = pc.ascii_ltrim(texts.filter(is_plain), "+").cast(pa.float64())
+        is_other = ~np.isfinite(numbers)
+        if pc.any(pc.ends_with(texts, "%")).as_py():  # then a bare 12 could be 12% or 1200%
+            is_other |= np.abs(numbers) > 1
+        if is_other.any():
+            others, wanted = data[is_other], f"a number in {self.unit}" if self.unit else "a number"
+            numbers[is_other] = self._parsed(others, others.column(self.name), self._amount, wanted)
+        return numbers
+
+    def _amount(self, cell: str) -> float:
+        """A currency or % may be a workbook's formatting, which the schema's file lacked."""
+        value, unit = amount_of(cell) or (np.nan, "")
+        is_format = not self.unit and not unit[-1:].isalnum()
+        if is_number(cell) or not np.isfinite(value) or not (unit in ("", self.unit) or is_format):
+            raise ValueError(cell)
+        return value
+
+    def _parsed(
+        self, data: Dataset, cells: Cells, parse: Callable[[str], float], wanted: str
+    ) -> NDArray[np.float64]:
+        values = []
+        for index, cell in enumerate(cells.values):
+            try:
+                values.append(np.nan if is_blank(cell) else parse(cell))
+            except ValueError:
+                raise InputError(
+                    f"{data.place(cells.first(index))}: {cell[:80]!r} in column {self.name!r} is "
+                    f"not {wanted}. Correct it, or list the column in `ignore` or [columns]."
+                ) from None
+        return cells.spread(values)
 
     def _shared_bucket(self, value: str) -> list[int]:
         return [len(self.categories) + _hash(value) % self.buckets] if self.buckets else []
@@ -132,12 +145,6 @@ class Column(BaseModel, frozen=True):
         """A number counts by its length, since one such as a telephone's rarely comes twice."""
         words = (_PIECE if self.splits_words else _WORD).findall(text.casefold())
         return [_hash(f"{len(w)} digits" if w.isdigit() else w) % self.buckets for w in words]
-
-
-def _number(cell: str) -> float:
-    if not is_number(cell) or not np.isfinite(value := float(cell)):
-        raise ValueError(cell)
-    return value
 
 
 def _days(cell: str) -> float:

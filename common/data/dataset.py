@@ -1,14 +1,16 @@
 """A file's content, parsed but not yet encoded."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedsieve.common.data.cells import is_missing
+from fedsieve.common.data.cells import MISSING
 from fedsieve.common.data.records import Records, joined_records
 from fedsieve.common.data.rows import Array, joined
 from fedsieve.common.errors import InputError
@@ -31,6 +33,14 @@ class Cells:
         numbers: dict[str, int] = {}
         index = np.fromiter((numbers.setdefault(cell, len(numbers)) for cell in cells), np.int32)
         return cls(list(numbers), index)
+
+    @classmethod
+    def held_in(cls, array: Any) -> Self:
+        """From an Arrow array with a dictionary."""
+        return cls(array.dictionary.to_pylist(), array.indices.to_numpy())
+
+    def as_array(self) -> Any:
+        return pa.DictionaryArray.from_arrays(self.index, pa.array(self.values, pa.string()))
 
     def texts(self) -> list[str]:
         return [self.values[i] for i in self.index.tolist()]
@@ -60,7 +70,8 @@ class Dataset:
     rows: NDArray[np.int64]
     """Where each sample stands in its file: a table's line, or an array's index."""
     columns: tuple[str, ...] = ()
-    values: tuple[Sequence[str], ...] = ()
+    values: tuple[Any, ...] = ()
+    """For each column, an Arrow array of its different values."""
     member: NDArray[np.bool_] | None = None
     """For a shadow set whose membership is given."""
     media: Media | None = None
@@ -73,13 +84,17 @@ class Dataset:
     def table(
         cls,
         source: str,
-        columns: dict[str, Cells],
+        columns: Mapping[str, Any],
         labels: NDArray[np.str_] | None,
         rows: NDArray[np.int64],
         member: NDArray[np.bool_] | None = None,
     ) -> Self:
-        x = np.column_stack([cells.index for cells in columns.values()])
-        values = tuple(cells.values for cells in columns.values())
+        """Each column is `Cells`, or an Arrow array with a dictionary."""
+        arrays = [c.as_array() if isinstance(c, Cells) else c for c in columns.values()]
+        x = np.empty((len(rows), len(arrays)), np.int32)
+        for position, array in enumerate(arrays):
+            x[:, position] = array.indices
+        values = tuple(array.dictionary for array in arrays)
         return cls(source, x, labels, rows, tuple(columns), values, member)
 
     def __len__(self) -> int:
@@ -106,7 +121,8 @@ class Dataset:
         rows = np.concatenate([self.rows, other.rows])
         if self.columns:
             columns = {
-                n: Cells.of(self.column(n).texts() + other.column(n).texts()) for n in self.columns
+                name: pa.concat_arrays([self.texts(name), other.texts(name)]).dictionary_encode()
+                for name in self.columns
             }
             return self.table(self.source, columns, labels, rows)
         files = (
@@ -129,11 +145,21 @@ class Dataset:
         """With only the values that these samples have."""
         position = self.columns.index(name)
         used, index = np.unique(np.asarray(self.x)[:, position], return_inverse=True)
-        return Cells([self.values[position][i] for i in used.tolist()], index)
+        return Cells(self.values[position].take(used).to_pylist(), index)
+
+    def texts(self, name: str) -> Any:
+        """A column's cell for each sample, as an Arrow array."""
+        position = self.columns.index(name)
+        return self.values[position].take(np.asarray(self.x)[:, position])
 
     def present(self, name: str) -> list[str]:
         """The different values of a column, less those that mean missing."""
-        return [cell for cell in self.column(name).values if not is_missing(cell)]
+        position = self.columns.index(name)
+        values = self.values[position].take(
+            np.flatnonzero(np.bincount(np.asarray(self.x)[:, position]))
+        )
+        is_missing = pc.is_in(pc.ascii_lower(values), pa.array(MISSING))
+        return list(values.filter(pc.invert(is_missing)).to_pylist())
 
     def place(self, sample: int | np.integer[Any]) -> str:
         if self.files is not None:

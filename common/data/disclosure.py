@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsieve.common.data.cells import is_missing
-from fedsieve.common.data.columns import MAX_CATEGORIES, Column
+from fedsieve.common.data.columns import Column
 from fedsieve.common.data.dataset import Cells, Dataset, canonical
 from fedsieve.common.data.identities import exact_id, is_identifying, names_people
+from fedsieve.common.data.kinds import MAX_CATEGORIES
 from fedsieve.common.settings import SchemaSettings
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,7 @@
 """Folders of images or sound, and their decoding to arrays of one shape."""
 
 import math
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -22,6 +23,9 @@ _KINDS: dict[str, Media] = {
 }
 _STRAY = {"thumbs.db", "desktop.ini", "__macosx"}
 _STRAY_SUFFIXES = {"", ".txt", ".md", ".csv", ".json", ".xml", ".pdf"}
+_SPLIT = re.compile(
+    r"([a-z]+[_ -])?(train|test|val|valid|validation|dev|eval|pred)(ing)?([_ -]?(set|data|images))?"
+)
 _MAX_SIDE = 64
 _SURVEYED = 200
 
@@ -67,8 +71,10 @@ def _labels(folder: Path, paths: list[Path]) -> NDArray[np.str_]:
         if len(place) == 1:
             raise InputError(f"{path} has no class: put it in a subfolder that is named for one")
     names = canonical_all(np.array([place[0] for place in places]))
-    if "train" in names and set(names) <= {"train", "test", "val", "valid", "validation"}:
-        raise InputError(f"{folder} is split already: give its train subfolder as the data")
+    if all(map(_SPLIT.fullmatch, names)) and (
+        train := [p[0] for p in places if "train" in p[0].lower()]
+    ):
+        raise InputError(f"{folder} is split already: give its subfolder {train[0]} as the data")
     return names
 
 
@@ -90,38 +96,45 @@ def usual_shape(data: Dataset, side: int | None) -> Shape:
     return channels, side or math.ceil(height * shrink), side or math.ceil(width * shrink)
 
 
-def decoded(data: Dataset, shape: Shape) -> Dataset:
-    """With its files' content in `x`. Other data is given back as it is."""
+def decoded(data: Dataset, shape: Shape, *, keep_depth: bool = True) -> Dataset:
+    """With its files' content in `x`. Other data is given back as it is.
+
+    Grey images of over 8 bits keep their levels, as fractions of the 8-bit ones, if `keep_depth`.
+    """
     files = data.files
     if files is None or data.x.shape[1:] != (0,):
         return data
-    decode = partial(_pixels, shape=shape) if data.media == "image" else _spectrogram
+    is_image, some = data.media == "image", files[:: max(1, len(files) // _SURVEYED)]
+    is_deep = is_image and keep_depth and any(_open(file).mode == "F" for file in some)
+    decode = partial(_pixels, shape=shape, is_deep=is_deep) if is_image else _spectrogram
     with ThreadPoolExecutor() as pool:
         x = filled(
             (len(data), *shape),
-            np.uint8 if data.media == "image" else np.float32,
+            np.uint8 if is_image and not is_deep else np.float32,
             lambda chunk: np.stack(list(pool.map(decode, files[chunk]))),
         )
     return replace(data, x=x)
 
 
 def _open(file: str) -> Image.Image:
-    """Upright, with 8 bits to a channel, and on white where it is transparent."""
+    """Upright, with white at 255, and on white where it is transparent."""
     try:
         with Image.open(file) as stored:
             image = ImageOps.exif_transpose(stored)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the image {file}: {error}") from error
     if image.mode.startswith("I"):
-        return Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+        return Image.fromarray((np.asarray(image) / 257).astype(np.float32))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
 
 
-def _pixels(file: str, shape: Shape) -> NDArray[np.uint8]:
+def _pixels(file: str, shape: Shape, is_deep: bool) -> NDArray[Any]:
     channels, height, width = (1, *shape)[-3:]
-    image = _open(file).convert("L" if channels == 1 else "RGB").resize((width, height))
+    if (image := _open(file)).mode == "F" and is_deep:
+        return np.broadcast_to(np.asarray(image.resize((width, height))), shape)
+    image = image.convert("L" if channels == 1 else "RGB").resize((width, height))
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1).reshape(shape)
 
 

@@ -8,10 +8,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from fedsieve.common.data.columns import MAX_CATEGORIES, Column
+from fedsieve.common.data.columns import Column
 from fedsieve.common.data.dataset import Dataset, canonical
 from fedsieve.common.data.disclosure import FEWEST_BUCKETS, FEWEST_SHARING
-from fedsieve.common.data.schema import Schema, naturally
+from fedsieve.common.data.kinds import MAX_CATEGORIES
+from fedsieve.common.data.labels import naturally
+from fedsieve.common.data.schema import Schema
 from fedsieve.common.errors import InputError
 from fedsieve.common.settings import SchemaSettings
 
@@ -96,6 +98,8 @@ def merged_schema(profiles: Sequence[Schema], settings: SchemaSettings, faulty: 
         limit=_usual(profile.limit for profile in alike),
         target=target,
         exact_ids=True,
+        keeps_depth=True,
+        has_channels_last=len(shape) == 3 and _usual(p.has_channels_last for p in alike),
     )
 
 
@@ -113,7 +117,8 @@ def _merged_columns(profiles: Sequence[Schema], faulty: int) -> list[Column]:
         ):
             buckets = max(buckets, FEWEST_BUCKETS)
         column = Column(name=name, kind=kind, categories=sorted(named), buckets=buckets)
-        columns.append(column.model_copy(update={"splits_words": kind == "text"}))
+        unit = _usual(column.unit for column in versions)
+        columns.append(column.model_copy(update={"splits_words": kind == "text", "unit": unit}))
     return sorted(columns, key=lambda column: (column.kind == "id", naturally(column.name)))
 
 

@@ -10,14 +10,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_IN_MEMORY = 2**28
-_CHUNK_BYTES = 2**24
+_CHUNK_BYTES = 2**21
+_MAX_DENSE = 2**23
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """Rows that differ from a usual one in few places. Only those are held."""
+
+    usual: NDArray[np.float32]
+    starts: NDArray[np.intp]
+    places: NDArray[np.int32]
+    values: NDArray[np.float32]
+    dtype = np.dtype(np.float32)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), len(self.usual)
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def __getitem__(self, rows: NDArray[np.intp]) -> NDArray[np.float32]:
+        counts = self.starts[rows + 1] - self.starts[rows]
+        held = np.repeat(self.starts[rows + 1] - counts.cumsum(), counts) + np.arange(counts.sum())
+        result = np.tile(self.usual, (len(rows), 1))
+        result[np.repeat(np.arange(len(rows)), counts), self.places[held]] = self.values[held]
+        return result
 
 
 @dataclass(frozen=True)
 class Rows:
     """Chosen rows of some arrays, as if they were joined. `np.asarray` reads them."""
 
-    parts: tuple[NDArray[Any], ...]
+    parts: tuple[NDArray[Any] | Sparse, ...]
     index: NDArray[np.intp]
 
     @property
@@ -30,7 +56,7 @@ class Rows:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.result_type(*self.parts)
+        return np.result_type(*(part.dtype for part in self.parts))
 
     def __len__(self) -> int:
         return len(self.index)
@@ -79,3 +105,19 @@ def filled(shape: tuple[int, ...], dtype: Any, make: Callable[[slice], NDArray[A
     for chunk in chunks(shape[0], row_bytes):
         result[chunk] = make(chunk)
     return lazy(result) if large else result
+
+
+def sparse(shape: tuple[int, ...], make: Callable[[slice], NDArray[Any]]) -> Array:
+    """Like `filled`, for float32 rows in which most features have one usual value."""
+    if 4 * math.prod(shape) <= _MAX_DENSE:
+        return filled(shape, np.float32, make)
+    usual, parts = None, []
+    for chunk in chunks(shape[0], 4 * shape[1]):
+        x = make(chunk).astype(np.float32)
+        usual = np.sort(x, axis=0)[len(x) // 2].copy() if usual is None else usual
+        differs = x.view(np.int32) != usual.view(np.int32)  # −0 too, since rows are hashed
+        parts.append((differs.sum(axis=1), differs.nonzero()[1].astype(np.int32), x[differs]))
+    assert usual is not None
+    counts, places, values = map(np.concatenate, zip(*parts, strict=True))
+    held = Sparse(usual, np.append(0, counts.cumsum()), places, values)
+    return Rows((held,), np.arange(shape[0]))

@@ -1,5 +1,6 @@
 """How every party encodes its data."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self
@@ -8,22 +9,29 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, model_validator
 
-from fedsieve.common.data.cells import is_missing, is_number
-from fedsieve.common.data.columns import MAX_CATEGORIES, Column
+from fedsieve.common.data.amounts import amount_of
+from fedsieve.common.data.cells import is_missing
+from fedsieve.common.data.columns import Column
 from fedsieve.common.data.dataset import Cells, Dataset, Media, canonical
-from fedsieve.common.data.disclosure import rests_on_few, safe_columns
+from fedsieve.common.data.disclosure import safe_columns
 from fedsieve.common.data.identities import exact_id, is_identifying
+from fedsieve.common.data.kinds import MAX_CATEGORIES, counts_rows, is_postcode, kind_of
+from fedsieve.common.data.labels import classes_of, naturally
 from fedsieve.common.data.media import decoded, usual_shape
-from fedsieve.common.data.rows import Array, filled
+from fedsieve.common.data.rows import Array, filled, sparse
 from fedsieve.common.data.samples import Ids, Samples, hashes
+from fedsieve.common.data.scaling import standardisation
 from fedsieve.common.errors import InputError
-from fedsieve.common.settings import SchemaSettings
+from fedsieve.common.settings import ColumnKind, SchemaSettings
 
-MAX_CLASSES = 1000
+log = logging.getLogger(__name__)
+
 # An extreme value would otherwise overflow, or swamp the gradient of its batch.
 _MAX_STANDARD_SCORE = 10
 _MAX_VALUES_TO_FIT = 2**26
 _MIN_IMAGE_SIDE = 16
+# With more features than this for each column, nearly all are flags that are off.
+_SPARSE_WIDTH = 4
 _USER_NAMES = ("user", "userid", "user_id", "user id")
 
 Kind = Literal["table", "text", "ids", "image", "audio"]
@@ -54,6 +62,10 @@ class Schema(BaseModel, frozen=True):
     """The mean and scale of a number to predict."""
     exact_ids: bool = False
     """Whether ids that differ only in letter case or leading zeros are told apart."""
+    keeps_depth: bool = False
+    """Whether grey images of over 8 bits keep all of their levels."""
+    has_channels_last: bool = False
+    """Whether the samples are images shaped (height, width, channels)."""
     is_opaque: bool = False
     """Whether the samples are a `Task`'s, and so are passed on as they are."""
     reads_dates: bool = True
@@ -83,8 +95,8 @@ class Schema(BaseModel, frozen=True):
         settings = settings or SchemaSettings()
         if settings.own_task:
             return cls.opaque()
-        classes = _classes(data, settings.classes or labels, settings, fewest=1 if partial else 2)
-        columns, user = _columns(data, settings)
+        classes = classes_of(data, settings.classes or labels, settings, fewest=1 if partial else 2)
+        columns, user = _columns(data, settings, shared)
         if shared:
             columns = safe_columns(columns, user, data, settings)
             if settings.model in ("auto", "factors") and _has_items(columns, user):
@@ -108,11 +120,13 @@ class Schema(BaseModel, frozen=True):
             user=user,
             limit=None,
             exact_ids=True,
+            keeps_depth=True,
+            has_channels_last=not data.media and len(shape) == 3 and shape[2] <= 4 < min(shape[:2]),
         )
         if not settings.standardise:
             return schema
         some = data[:: math.ceil(len(data) * math.prod(shape) / _MAX_VALUES_TO_FIT)]
-        mean, scale = _standardisation(schema._numbers(some), schema.columns, shared)
+        mean, scale = schema._standardisation(some, shared)
         targets = np.zeros(1) if classes else schema._targets(data)
         target = float(targets.mean()), float(targets.std()) or 1.0
         return schema.model_copy(
@@ -125,10 +139,9 @@ class Schema(BaseModel, frozen=True):
 
     @property
     def kind(self) -> Kind:
-        kinds, (channels, *sides) = (
-            {column.kind for column in self.columns},
-            (1, 1, *self.shape)[-3:],
-        )
+        kinds, (channels, *sides) = {c.kind for c in self.columns}, (1, 1, *self.shape)[-3:]
+        if self.has_channels_last:
+            *sides, channels = self.shape
         if self.media or (len(self.shape) < 4 and channels <= 4 and min(sides) >= _MIN_IMAGE_SIDE):
             return self.media or "image"
         return "ids" if "id" in kinds else "text" if "text" in kinds else "table"
@@ -151,7 +164,7 @@ class Schema(BaseModel, frozen=True):
     def features(self, data: Dataset) -> Array:
         if difference := self.difference(data):
             raise InputError(f"{data.source} {difference}")
-        data = decoded(data, self.shape)
+        data = decoded(data, self.shape, keep_depth=self.keeps_depth)
         if not self.limit and not self.columns and _needs_integers(data.x):
             return filled(data.x.shape, np.int64, lambda chunk: np.asarray(data.x[chunk]))
         dense = slice(None, -len(self.id_buckets) or None)
@@ -167,7 +180,10 @@ class Schema(BaseModel, frozen=True):
                 x[np.isnan(x)] = 0  # a missing number becomes the mean
             return np.asarray(x)
 
-        return filled((len(data), *self.shape), np.float32, scaled)
+        shape = len(data), *self.shape
+        if self.columns and self.shape[0] > _SPARSE_WIDTH * len(self.columns):
+            return sparse(shape, scaled)
+        return filled(shape, np.float32, scaled)
 
     def encode(self, data: Dataset) -> Samples:
         x, y = self.features(data), self._targets(data)
@@ -199,6 +215,19 @@ class Schema(BaseModel, frozen=True):
     def _spell_id(self) -> Callable[[str], str]:
         return exact_id if self.exact_ids else canonical
 
+    def _standardisation(self, data: Dataset, shared: bool) -> tuple[list[float], list[float]]:
+        """A table is taken a column at a time, so that its features are never all in memory."""
+        if not self.columns:
+            return standardisation(self._numbers(data), (), shared=shared)
+        mean, scale = list[float](), list[float]()
+        for column in self.columns:
+            found = [0.0] * column.width, [1.0] * column.width
+            if any(column.scaled):
+                x = column.encode(data, self._spell_id)
+                found = standardisation(x, column.scaled, shared=shared)
+            mean, scale = mean + found[0], scale + found[1]
+        return mean, scale
+
     def _numbers(self, data: Dataset) -> NDArray[Any]:
         if self.columns:
             parts = [column.encode(data, self._spell_id) for column in self.columns]
@@ -214,12 +243,14 @@ class Schema(BaseModel, frozen=True):
             {c: i for i, c in enumerate(self.classes)},
         )
         for index, label in enumerate(labels.values):
-            if not (label in place if place else is_number(label)):
+            if not (label in place if place else amount_of(label)):
                 wanted = f"one of the classes {_listed(self.classes)}" if place else "a number"
                 raise InputError(
                     f"{data.place(labels.first(index))}: the label {label!r} is not {wanted}"
                 )
-        return labels.spread([place[label] if place else float(label) for label in labels.values])
+        if place:
+            return labels.spread([place[label] for label in labels.values])
+        return labels.spread([found.value for found in map(amount_of, labels.values) if found])
 
     def users(self, data: Dataset) -> Ids | None:
         if not self.user:
@@ -236,39 +267,33 @@ def _has_items(columns: Sequence[Column], user: str | None) -> bool:
     return bool(user) and any(column.kind == "id" and column.name != user for column in columns)
 
 
-def _classes(
-    data: Dataset, labels: Iterable[str | int], settings: SchemaSettings, fewest: int
-) -> list[str]:
-    names = sorted({canonical(str(name)) for name in labels}, key=naturally)
-    amounts = len(names) > 2 and not settings.classes and all(map(is_number, names))
-    whole = all(name.lstrip("-").isdigit() for name in names) and len(names) <= MAX_CLASSES
-    if settings.task == "regression" or (settings.task == "auto" and amounts and not whole):
-        return []
-    is_told = settings.task == "classification" or settings.classes
-    if len(names) < fewest or (len(names) > MAX_CLASSES and not is_told):
-        raise InputError(
-            f"{data.source}: the labels take {len(names)} different values; a classifier "
-            f"needs 2 to {MAX_CLASSES}. Is the right column the label? For more classes, set "
-            "task = 'classification'."
-        )
-    return names
-
-
-def _columns(data: Dataset, settings: SchemaSettings) -> tuple[list[Column], str | None]:
+def _columns(
+    data: Dataset, settings: SchemaSettings, shared: bool
+) -> tuple[list[Column], str | None]:
     """Those that give features, and the one that names the user."""
     kinds = {canonical(name): kind for name, kind in settings.columns.items()}
     user = settings.user and canonical(settings.user)
     for name in {*kinds, *filter(None, [user])}.difference(data.columns):
         raise InputError(f"{data.source} has no column {name!r}, which the settings name")
-    takes_ids = settings.model in ("auto", "factors")
+
+    def found(name: str) -> ColumnKind | None:
+        kind = kind_of(name, data, takes_ids=settings.model in ("auto", "factors"))
+        if kind == "number" and shared and settings.standardise:
+            kind = (
+                "category" if is_postcode(name, data) else None if counts_rows(name, data) else kind
+            )
+        if not kind:
+            log.info("The column %r only tells the rows apart, so it is not a feature", name)
+        return kind
+
     # A model from elsewhere takes them in the file's order.
     names = sorted(data.columns, key=naturally) if settings.standardise else data.columns
-    fitted = (Column.fit(name, data, kinds.get(name), takes_ids) for name in names if name != user)
-    columns = [column for column in fitted if column]
+    chosen = {name: kinds.get(name) or found(name) for name in names if name != user}
+    columns = [Column.fit(name, data, kind) for name, kind in chosen.items() if kind]
     ids = [column.name for column in columns if column.kind == "id"]
     # Beside other ids, as in recommendation, the user's is a feature. Alone, it only leaks.
     if user and (user in kinds or ids):
-        columns += filter(None, [Column.fit(user, data, kinds.get(user, "id"), takes_ids)])
+        columns.append(Column.fit(user, data, kinds.get(user, "id")))
     return columns, user or next((name for name in ids if name in _USER_NAMES), None)
 
 
@@ -288,30 +313,6 @@ def _needs_integers(x: Array) -> bool:
     """Such as a text model's tokens. Narrower ones go as floats, where those hold them exactly."""
     wide = x.dtype.kind in "iu" and x.dtype.itemsize > 2
     return x.dtype == np.int64 or (wide and np.abs(x).max() > 2**24)
-
-
-def _standardisation(
-    x: NDArray[Any], columns: Sequence[Column], shared: bool
-) -> tuple[list[float], list[float]]:
-    """Pixels share one scale; a table's or a vector's features each have their own."""
-    if x.ndim > 2:
-        return [float(x.mean(dtype=np.float64))], [float(x.std(dtype=np.float64)) or 1.0]
-    used = np.array([flag for column in columns for flag in column.scaled] or [True] * x.shape[1])
-    mean, scale = np.zeros(x.shape[1]), np.ones(x.shape[1])
-    known = np.ma.masked_invalid(x[:, used].astype(np.float64))
-    mean[used], scale[used] = known.mean(axis=0).filled(0), known.std(axis=0).filled(0)
-    # Standardising a rare flag would make it huge.
-    is_flag = ((x == 0) | (x == 1)).all(axis=0)
-    scale[is_flag | (scale <= 1e-12 * np.abs(mean))] = 1
-    for index in np.flatnonzero(used & ~is_flag) if shared else ():
-        if rests_on_few(x[:, index]):  # it keeps only its order of magnitude
-            largest = np.abs(np.nan_to_num(x[:, index].astype(np.float64))).max()
-            mean[index], scale[index] = 0, 10 ** np.ceil(np.log10(largest or 1))
-    return mean.tolist(), scale.tolist()
-
-
-def naturally(name: str) -> tuple[int, str]:
-    return (len(name) if name.isdigit() else 10**6), name
 
 
 def _listed(names: Sequence[str]) -> str:

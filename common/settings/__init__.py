@@ -2,6 +2,7 @@
 
 from fedsieve.common.settings.commands import (
     AuditedSettings,
+    CheckSettings,
     ClientProcessSettings,
     ClientSettings,
     LabSettings,
@@ -32,6 +33,7 @@ __all__ = [
     "MAX_CLIENTS",
     "AuditSettings",
     "AuditedSettings",
+    "CheckSettings",
     "ClientProcessSettings",
     "ClientSettings",
     "ColumnKind",

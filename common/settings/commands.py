@@ -1,9 +1,10 @@
 """The settings that each command takes."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveInt,
@@ -39,6 +40,9 @@ class PartySettings(Section):
     reader: str | None = None
     label: str | None = None
     ignore: list[str] = []
+    unlabelled: Literal["refuse", "skip", "class"] = "refuse"
+    encoding: str | None = None
+    decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
 
     @property
@@ -67,6 +71,14 @@ class SchemaSettings(PartySettings):
     user: str | None = None
     image_size: int | None = Field(None, ge=5, le=1024)
     standardise: bool = True
+
+
+class CheckSettings(SchemaSettings):
+    """For `fedsieve check`. It takes any command's file, and skips what it does not need."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    data: Input
 
 
 class BudgetSettings(Section):

@@ -23,16 +23,24 @@ def mlp(schema: Schema) -> nn.Module:
     )
 
 
+class _ChannelsFirst(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 3, 1, 2)
+
+
 def cnn(schema: Schema) -> nn.Module:
     shape = schema.shape if len(schema.shape) == 3 else (1, *schema.shape)
+    unflatten: nn.Module = nn.Unflatten(1, shape)
+    if schema.has_channels_last:
+        unflatten, shape = nn.Sequential(unflatten, _ChannelsFirst()), (shape[2], *shape[:2])
     if len(shape) != 3 or min(shape[1:]) < 5:
         raise InputError(
-            "the model cnn needs images of at least 5×5, shaped (height, width) or "
-            f"(channels, height, width), not {schema.shape}"
+            "the model cnn needs images of at least 5×5, shaped (height, width), with any "
+            f"channels first or last, not {schema.shape}"
         )
     return nn.Sequential(
         nn.Flatten(),
-        nn.Unflatten(1, shape),
+        unflatten,
         nn.Conv2d(shape[0], 16, 3, stride=2, padding=1),
         nn.ReLU(),
         nn.Conv2d(16, 32, 3, stride=2, padding=1),

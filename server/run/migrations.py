@@ -4,8 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from fedsieve.common.data import Dataset, Schema
-from fedsieve.common.data.cells import is_numeral
-from fedsieve.common.settings import S, SchemaSettings, merged
+from fedsieve.common.data.amounts import is_numeral
+from fedsieve.common.data.kinds import unit_of
+from fedsieve.common.data.labels import MAX_CLASSES
+from fedsieve.common.data.media import decoded, usual_shape
+from fedsieve.common.settings import ColumnKind, S, SchemaSettings, merged
 from fedsieve.server.run.records import Progress, Remedy
 
 # The defaults under which a run of format 1 began. It had no limit on the tail.
@@ -37,11 +40,26 @@ def schema_of_format(
 
         kinds = {name: kind(data.present(name)) for name in data.columns}
         settings = settings.model_copy(update={"columns": kinds, "standardise": True})
+    else:  # it read no units
+        with_units: dict[str, ColumnKind] = {
+            name: "category"
+            for name in data.columns
+            if unit_of(name, data) and len(data.present(name)) <= max(20, len(data) // 2)
+        }
+        settings = settings.model_copy(update={"columns": with_units | settings.columns})
+    names = set(map(str, labels := list(labels)))
+    if (
+        settings.task == "auto"
+        and len(names) <= MAX_CLASSES
+        and all(n.lstrip("-").isdigit() for n in names)
+    ):
+        settings = settings.model_copy(update={"task": "classification"})
+    if data.media:
+        data = decoded(data, usual_shape(data, settings.image_size), keep_depth=False)
     schema = Schema.fit(data, labels, settings, shared=False)
     columns = [column.model_copy(update={"splits_words": False}) for column in schema.columns]
-    return schema.model_copy(
-        update={"columns": columns, "exact_ids": False, "reads_dates": version > 1}
-    )
+    since = dict.fromkeys(("exact_ids", "keeps_depth", "has_channels_last"), False)
+    return schema.model_copy(update={"columns": columns, "reads_dates": version > 1, **since})
 
 
 def upgrade_checkpoint(progress: Progress, version: int, settings: dict[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""Tables as people save them: each format gives a `Sheet`, and `read_table` makes it a Dataset."""
