@@ -12,6 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsieve.common.data import Dataset, Schema, read_labelled
+from fedsieve.common.data.cells import are_dates
+from fedsieve.common.data.columns import Column
+from fedsieve.common.data.dataset import canonical
 from fedsieve.common.data.disclosure import FEWEST_SHARING
 from fedsieve.common.data.media import decoded, usual_shape
 from fedsieve.common.data.partitions import deal
@@ -19,9 +22,9 @@ from fedsieve.common.data.profiles import merged_schema, profile_of
 from fedsieve.common.data.samples import Samples, Units
 from fedsieve.common.errors import InputError
 from fedsieve.common.protocol.notes import Plan
-from fedsieve.common.scores import Mask
+from fedsieve.common.scores import Floats, Mask
 from fedsieve.common.seeds import derive_seed, generator
-from fedsieve.common.settings import RunSettings
+from fedsieve.common.settings import ColumnKind, RunSettings
 from fedsieve.common.task.presets import with_presets
 from fedsieve.server.audit import Shadow
 from fedsieve.server.federation.planning import holdouts_suffice
@@ -104,7 +107,10 @@ def share_out(settings: RunSettings, out: Path | None = None, *, as_files: bool 
         )
     keep_all = len(files) > 1 and not shadow and setup.is_discreet
     wanted = (not test and not keep_all), (not shadow and not keep_all)
-    for_test, for_shadow, place = _set_aside(settings, samples, provisional, *wanted)
+    if settings.time and not wanted[0]:
+        raise InputError("`time` chooses the test data, but this run sets none aside")
+    times = _times(data, settings.time) if settings.time else None
+    for_test, for_shadow, place = _set_aside(settings, samples, provisional, times, *wanted)
     own = ~for_test & ~for_shadow
     if shadow:
         held = np.isin(provisional.encode(shadow).keys, samples.keys[own])
@@ -163,19 +169,24 @@ def _is_little(settings: RunSettings, setup: Setup, units: NDArray[np.int64]) ->
 
 
 def _set_aside(
-    settings: RunSettings, samples: Samples, schema: Schema, test: bool, shadow: bool
+    settings: RunSettings,
+    samples: Samples,
+    schema: Schema,
+    times: Floats | None,
+    test: bool,
+    shadow: bool,
 ) -> tuple[Mask, Mask, NDArray[np.int64]]:
     """Which samples are for the test and the shadow set, and a random number for each unit."""
     units = samples.units
-    place = generator(settings.seed, "split").permutation(len(units))[units.index]
     tests = test * min(int(_TEST_SHARE * len(units)), _MAX_TEST)
+    place = _places(units, generator(settings.seed, "split"), times, tests)
     for_test = place < tests
     if test and (schema.recommends or schema.user in [column.name for column in schema.columns]):
         # A recommender is for users whom it knows, so it is tested on some records of each.
         records = Units.of(samples.ids)
         count = min(int(_TEST_SHARE * len(records)), _MAX_TEST)
-        for_test = generator(settings.seed, "test").permutation(len(records))[records.index] < count
-        tests = 0
+        for_test = _places(records, generator(settings.seed, "test"), times, count) < count
+        place, tests = _places(units, generator(settings.seed, "split"), None, 0), 0
     aside = tests + shadow * min(int(_SHADOW_SHARE * len(units)), _MAX_SHADOW)
     if len(units) - aside < settings.clients or ((test or shadow) and len(units) < 20):
         raise InputError(
@@ -183,6 +194,27 @@ def _set_aside(
             f"for {settings.clients} clients and the server"
         )
     return for_test, (place < aside) & ~for_test, place
+
+
+def _places(
+    units: Units, rng: np.random.Generator, times: Floats | None, latest: int
+) -> NDArray[np.int64]:
+    """For each sample, its unit's place in a random order. So many of the `latest` come first."""
+    place = rng.permutation(len(units))
+    if times is not None:
+        place[np.lexsort((place, -units.mean(times)))[:latest]] -= len(units)
+        place = np.argsort(np.argsort(place))
+    return place[units.index]
+
+
+def _times(data: Dataset, name: str) -> Floats:
+    if (name := canonical(name)) not in data.columns:
+        raise InputError(f"{data.source} has no column {name!r}, which `time` names")
+    kind: ColumnKind = "date" if are_dates(data.present(name)) else "number"
+    times = Column.fit(name, data, kind).encode(data, str)[:, 0]
+    for sample in np.flatnonzero(np.isnan(times))[:1]:
+        raise InputError(f"{data.place(sample)}: no {name}, so it cannot be put in order")
+    return times
 
 
 def _resolve_overlap(

@@ -131,6 +131,7 @@ def run(
     user: User = None,
     shadow: Shadow = None,
     test: Test = None,
+    time: Annotated[str | None, Option(help="A column of dates: test on the latest rows.")] = None,
     model: Model = None,
     loss: Loss = None,
     reader: Reader = None,

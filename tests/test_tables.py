@@ -175,3 +175,12 @@ def test_the_public_tables_lose_no_row(public_data):
         [],
     )
     assert len(read_dataset(public_data / "german-credit.csv", label="21")) == 1000
+
+
+def test_the_latest_rows_are_the_test_data(tmp_path):
+    parties = share_out(RunSettings(data=save_csv(tmp_path / "t.csv"), time="Seen"))
+    earlier = [
+        day for p in (parties.shadow, *parties.clients.values()) for day in p.present("seen")
+    ]
+    assert len(parties.test) == 15
+    assert min(parties.test.present("seen")) >= max(earlier)

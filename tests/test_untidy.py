@@ -85,6 +85,7 @@ SAVED = {
     "packed.csv.gz": lambda: gzip.compress(TEXT.encode()),
     "trailing.csv": lambda: TEXT.replace("\n", ",,,\n"),
     "ragged.csv": lambda: TEXT.replace("yes\n", "yes,,\n", 9),
+    "short-header.csv": lambda: TEXT.replace("\n", ",\n").replace("label,", "label"),
     "titled.csv": lambda: f"2026\nSales, by town\n\n{TEXT}\nSource: the ledger\n",
     "counter.csv": lambda: FRAME.to_csv(),
     "named-counter.csv": lambda: FRAME.assign(VisitNo=np.arange(100) + 500).to_csv(index=False),
@@ -125,6 +126,11 @@ def test_a_data_frame_is_checked_as_its_file_is(tmp_path):
     (tmp_path / "t.csv").write_text(TEXT)
     shuffled = FRAME.sample(frac=1, random_state=0)
     assert api.check(shuffled) == api.check(pa.table(FRAME)) == api.check(tmp_path / "t.csv")
+
+
+def test_a_record_with_no_values_is_still_predicted_for(tmp_path):
+    pyarrow.parquet.write_table(pa.table({"id": [1, 2], "a": [None, 3]}), tmp_path / "t.parquet")
+    assert len(read_dataset(tmp_path / "t.parquet", ignore=["id"], labelled=False)) == 2
 
 
 CELLS = st.text('ab ,;|"\n', max_size=6).map(lambda text: f"x{text}x")

@@ -178,6 +178,8 @@ class RunSettings(ServerSettings, BudgetSettings):
     data: Annotated[list[Input], Field(min_length=2)] | Input
     """One path to share out, or one for each client."""
     partition: Partition = "iid"
+    time: str | None = None
+    """A column of dates or numbers. The test data is then the latest, and not a random part."""
     attack: str | None = None
     attackers: PositiveInt | None = None
 

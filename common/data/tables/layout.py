@@ -1,7 +1,7 @@
 """Finds the table among a sheet's titles, notes and empty cells."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fedsieve.common.data.amounts import is_numeral
 from fedsieve.common.data.cells import is_date, is_missing
 from fedsieve.common.data.dataset import canonical
-from fedsieve.common.data.tables.sheet import Sheet
+from fedsieve.common.data.tables.sheet import Reading, Sheet
 from fedsieve.common.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Layout:
     has_header: bool
 
 
-def find_layout(path: Path, sheet: Sheet, label: str | None) -> Layout:
+def find_layout(path: Path, sheet: Sheet, reading: Reading) -> Layout:
     """The sheet's columns must be trimmed text."""
     filled = np.zeros((len(sheet.columns), len(sheet.lines)), dtype=bool)
     for flags, column in zip(filled, sheet.columns, strict=True):
@@ -42,8 +42,13 @@ def find_layout(path: Path, sheet: Sheet, label: str | None) -> Layout:
         raise InputError(f"{path} is empty")
     header = list(map(canonical, sheet.header or ()))
     if sheet.header is None:
-        header, rows = _below_titles(path, sheet, filled, rows, label)
+        # A short row is whole if it lacks only columns that are empty in every row.
+        widths = range(np.flatnonzero(filled.any(axis=1))[-1] + 1, len(filled))
+        sheet = replace(sheet, misfits={n: w for n, w in sheet.misfits.items() if w not in widths})
+        header, rows = _below_titles(path, sheet, filled, rows, reading.label)
         rows = _above_notes(path, sheet, filled, rows)
+    elif not reading.labelled:  # each record gets its prediction, so that the two line up
+        rows = np.arange(len(sheet.lines))
     _check_rows(path, sheet, rows)
     names = {
         position: (header[position] if header else "") or str(position + 1)

@@ -35,7 +35,7 @@ def read_table(path: Path, sheet: Sheet, reading: Reading) -> Dataset:
             else sheet.columns[position]
         )
         sheet.columns[position] = _as_text(path, name, column)
-    layout = find_layout(path, sheet, reading.label)
+    layout = find_layout(path, sheet, reading)
     lines, columns = sheet.lines[layout.rows], dict[str, Any]()
     for position, name in layout.names.items():
         if name in columns:

@@ -16,7 +16,7 @@ from fedsieve.common.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_CELL = re.compile(rb'<c\b[^>]*?\sr="([A-Z]{1,3})(\d{1,7})"[^>/]*>.*?</c>', re.DOTALL)
+_CELL = re.compile(rb'<c\b[^>]*?\sr="([A-Z]{1,3})(\d{1,7})"[^>/]*>(?:[^<]++|<(?!/?c\b))*+</c>')
 # A formula whose saved value is an empty text has the type `str`.
 _UNSAVED = re.compile(
     rb'<c r="([A-Z]+)(\d+)"(?![^>]*t="str")[^>]*><f[^>]*?(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>'
