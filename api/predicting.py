@@ -21,8 +21,8 @@ from fedsieve.common.storage.model_file import RELEASED
 from fedsieve.common.storage.spreadsheet import write_csv
 from fedsieve.common.task import Task
 from fedsieve.common.task.building import task_for
+from fedsieve.common.task.built_in import SchemaTask, deciding
 from fedsieve.common.task.evaluation import outputs_of
-from fedsieve.common.task.metrics import predictions
 from fedsieve.common.task.recommender import RecommenderTask
 from fedsieve.server.run.saved import SavedModel
 
@@ -85,7 +85,8 @@ class Predictor:
         with named(self._code) as names:
             name = saved.model_name(names["task"] or names["model"])
             self.model = saved.build(name, self.schema, device).eval()
-            self._task = task_for(self.schema, name)
+            self.decision = saved.note.decision
+            self._task = deciding(task_for(self.schema, name), self.decision)
         self._history = Path(history) if history else None
         self._known: Dataset | None = None
         if history and not isinstance(self._task, RecommenderTask):
@@ -115,10 +116,12 @@ class Predictor:
         samples, classes = self._read(data, keep), self.schema.classes
         found = self._predict(samples)
         header = ["prediction", *(f"p_{name}" for name in classes)]
-        rows = ([classes[p.argmax()], *p.tolist()] if classes else [float(p)] for p in found)
-        if self.schema.is_opaque:
+        rows = (np.ravel(outputs).tolist() for outputs in found)
+        if classes:
+            chosen = self.decision.classes(found)
+            rows = ([classes[index], *row] for index, row in zip(chosen, rows, strict=True))
+        elif self.schema.is_opaque:
             header = [f"output_{index}" for index in range(found[0].size)]
-            rows = (outputs.ravel().tolist() for outputs in found)
         kept = {} if samples.files is None else {"file": samples.files.tolist()}
         for name in keep:
             if canonical(name) not in samples.columns:
@@ -181,4 +184,6 @@ class Predictor:
         labels = blank if self.schema.classes else blank.astype(np.float32)
         samples = Samples(self.schema.features(data), labels, blank, users, data.records)
         outputs = outputs_of(self._task, self.model, samples)
-        return outputs.numpy() if self.schema.is_opaque else predictions(outputs, self.schema)
+        return (
+            self._task.predicted(outputs) if isinstance(self._task, SchemaTask) else outputs.numpy()
+        )

@@ -80,7 +80,7 @@ def share_out(settings: RunSettings, out: Path | None = None, *, as_files: bool 
     """
     stored = setup_of(out) if out else None
     setup = stored or Setup()
-    settings = going_on_from(upgrade_settings(settings, setup.began_in), setup)
+    settings = going_on_from(upgrade_settings(settings, setup.began_in, setup.began_with), setup)
     read = partial(read_labelled, settings=settings, dates=setup.reads_dates)
     paths = settings.data if isinstance(settings.data, list) else [settings.data]
     files = list(map(read, paths))
@@ -119,7 +119,12 @@ def share_out(settings: RunSettings, out: Path | None = None, *, as_files: bool 
     if not shadow and "training" not in setup.schemas:
         setup.schemas["training"] = _surveyed(settings, files, provisional)
     holdings = Holdings.of(_with_task(settings, provisional), setup, shadow, test, labels)
-    if shadow and for_shadow.any() and not as_files and _is_little(settings, setup, place[own]):
+    if (
+        shadow
+        and for_shadow.any()
+        and not as_files
+        and _needs_no_shadow(settings, setup, place[own])
+    ):
         # The clients' own evidence will decide, and they can use every row but the anchor's.
         own[for_shadow] = ~np.isin(holdings.schema.encode(shadow).keys, holdings.anchor.keys)
         holdings = replace(holdings, shadow=Shadow.empty(holdings.schema))
@@ -160,10 +165,12 @@ def _surveyed(settings: RunSettings, files: list[Dataset], provisional: Schema) 
     return merged_schema([profile_of(part, known) for part in described], known, settings.faulty)
 
 
-def _is_little(settings: RunSettings, setup: Setup, units: NDArray[np.int64]) -> bool:
-    """Whether the clients would need folds, and no setting asks for a shadow set."""
+def _needs_no_shadow(settings: RunSettings, setup: Setup, units: NDArray[np.int64]) -> bool:
+    """Whether there is no audit or the clients would need folds, and no setting asks for one."""
     if not setup.is_discreet or settings.audit.model_fields_set & _SHADOW_SETTINGS:
         return False
+    if not settings.audit.enabled:
+        return True
     each = [len(np.unique(units)) // settings.clients] * settings.clients
     return not holdouts_suffice(settings, each, Plan(holdout=settings.audit.holdout))
 

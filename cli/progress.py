@@ -54,9 +54,13 @@ def live_progress() -> Iterator["Listener"]:
         elif isinstance(event, RoundLine):
             if event.metrics:
                 measured = f"{quality(event.metrics, 1)}, "
+            loss = "" if event.loss is None else f"loss {event.loss:.3f}, "
             suspects = list(event.suspect)
             named = ", ".join(suspects) if len(suspects) <= 3 else f"{len(suspects)} clients"
-            cycle, status = f"Cycle {event.cycle + 1}", f"{measured}suspect: {named or 'none'}"
+            cycle, status = (
+                f"Cycle {event.cycle + 1}",
+                f"{measured}{loss}suspect: {named or 'none'}",
+            )
             bar.update(task, description=cycle, completed=event.round, status=status)
             if bar.disable and (rounds - event.round) % max(1, rounds // _LINES_PER_CYCLE) == 0:
                 console.print(f"{cycle}, round {event.round}/{rounds}: {status}", soft_wrap=True)

@@ -9,11 +9,12 @@ from pathlib import Path
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
+from pydantic import BaseModel
 
-from fedsieve.client.assessment import assess, calibrate
+from fedsieve.client.assessment import assess, calibrate, validate
 from fedsieve.client.delivery import receive
 from fedsieve.client.momentum import restore_momentum, save_momentum
-from fedsieve.client.participant import LacksFrozen, Mismatch, Prepare, read_own
+from fedsieve.client.participant import LacksFrozen, Mismatch, Participant, Prepare, read_own
 from fedsieve.client.site import NotReady, Site
 from fedsieve.client.training import reply_with_gradient
 from fedsieve.common.data.profiles import profile_of
@@ -40,6 +41,7 @@ from fedsieve.common.protocol.notes import (
     Versioned,
 )
 from fedsieve.common.settings import ClientSettings, load_settings
+from fedsieve.common.storage.files import Arrays
 from fedsieve.common.task.evaluation import TrainingSet
 from fedsieve.common.transport.nodes import failure
 
@@ -123,8 +125,12 @@ def _answer_queries(
     mods: list[Mod],
 ) -> Site:
     site = Site(settings if callable(settings) else lambda _: settings, prepare)
-    for handler in (_survey, _join, _revise, _calibrate, _assess, _release, _checkpoint):
-        app.query(handler.__name__.removeprefix("_"), mods=mods)(partial(handler, site))
+    handlers: dict[str, Callable[[Site, Message, Context], Message]] = {
+        **{f.__name__: partial(_measure, f) for f in (validate, calibrate, assess)},
+        **{f.__name__[1:]: f for f in (_survey, _join, _revise, _release, _checkpoint)},
+    }
+    for name, handler in handlers.items():
+        app.query(name, mods=mods)(partial(handler, site))
     return site
 
 
@@ -159,15 +165,14 @@ def _revise(site: Site, message: Message, context: Context) -> Message:
     return Message(pack(participant.counts()), reply_to=message)
 
 
-def _assess(site: Site, message: Message, context: Context) -> Message:
+def _measure(
+    answer: Callable[[Participant, Assessment, Arrays], BaseModel],
+    site: Site,
+    message: Message,
+    context: Context,
+) -> Message:
     note = note_of(message, Assessment)
-    told = assess(site.find(note.run, context), note, arrays_of(message.content))
-    return Message(pack(told), reply_to=message)
-
-
-def _calibrate(site: Site, message: Message, context: Context) -> Message:
-    note = note_of(message, Assessment)
-    told = calibrate(site.find(note.run, context), note, arrays_of(message.content))
+    told = answer(site.find(note.run, context), note, arrays_of(message.content))
     return Message(pack(told), reply_to=message)
 
 

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from fedsieve.common.learner import Assignment, Learner
-from fedsieve.common.protocol.weights import FlatModel
+from fedsieve.common.protocol.weights import FlatModel, copy_of
 from fedsieve.common.scores import Mask
 from fedsieve.common.task.built_in import SchemaTask
-from fedsieve.common.task.devices import on_device
+from fedsieve.common.task.devices import on_device, seeded
 from fedsieve.common.task.losses import usual_loss
+
+# All of their weights are in linear layers, each used once.
+_STACKABLE = ("linear", "mlp", "tabular")
 
 
 class FoldLearner:
@@ -25,17 +28,19 @@ class FoldLearner:
             for number, flags in zip(models, seen, strict=True)
         ]
         self.flat = FlatModel(nn.ModuleList(part.flat.model for part in self._parts))
-        self._is_dense = (
+        is_stackable = (
             isinstance(task := whole.task, SchemaTask)
-            and task.model_name in ("linear", "mlp")
+            and task.model_name in _STACKABLE
             and task.loss is usual_loss
             and bool(task.schema.limit)
             and whole.samples.records is None
         )
+        self._stack = _stacked([p.flat.model for p in self._parts]) if is_stackable else None
 
     def gradient(self, work: Assignment, previous: Tensor | None = None) -> Tensor:
-        if self._is_dense and work.local_steps == 1 and not work.noise_multiplier:
-            total = self._all_at_once(work).mul_(1 - work.momentum)
+        if self._stack and work.local_steps == 1 and not work.noise_multiplier:
+            with seeded(work.seed, work.cycle, work.round, self._parts[0].name):
+                total = self._all_at_once(self._stack, work).mul_(1 - work.momentum)
             return (
                 total if previous is None else total.add_(previous.to(total), alpha=work.momentum)
             )
@@ -44,8 +49,8 @@ class FoldLearner:
         pairs = zip(self._parts, earlier, strict=True)
         return torch.cat([part.gradient(work, momentum) for part, momentum in pairs])
 
-    def _all_at_once(self, work: Assignment) -> Tensor:
-        """For a stack of linear layers with ReLUs between. Small ones spend their time on calls.
+    def _all_at_once(self, stack: nn.Module, work: Assignment) -> Tensor:
+        """One pass for all the models, since small ones spend their time on calls.
 
         A layer's gradient for one sample is its input times its output's gradient. So each sample
         can be measured, clipped and weighed before any is formed.
@@ -53,21 +58,40 @@ class FoldLearner:
         whole, rows = self._whole, np.stack([part.next_rows(work) for part in self._parts])
         batch = whole.task.batch(whole.samples, rows.ravel(), training=True)
         x, labels = on_device(batch, whole.device)
-        parameters = zip(*(part.flat.trainable for part in self._parts), strict=True)
-        stacked = [torch.stack(group).detach() for group in parameters]
-        inputs, outputs = [x.view(*rows.shape, -1)], []
-        for weight, bias in zip(stacked[::2], stacked[1::2], strict=True):
-            outputs.append(torch.baddbmm(bias[:, None], inputs[-1], weight.mT).requires_grad_())
-            inputs.append(outputs[-1].relu())
-        losses = usual_loss(outputs[-1].flatten(0, 1), labels).view(rows.shape)
-        slopes = torch.autograd.grad(losses.sum(), outputs)
-        layers = [(given.detach(), slope) for given, slope in zip(inputs, slopes, strict=False)]
+        losses = usual_loss(stack(x), labels).view(rows.shape)
+        linears = [module for module in stack.modules() if isinstance(module, _StackedLinear)]
+        slopes = torch.autograd.grad(losses.sum(), [linear.outputs for linear in linears])
+        layers = list(zip(linears, slopes, strict=True))
         weights = whole.weigh(work, rows, losses.detach()) / rows.shape[1]
         if limit := whole.treatment.clip:
-            squares = [(a.square().sum(2) + 1) * slope.square().sum(2) for a, slope in layers]
+            squares = [(a.inputs.square().sum(2) + 1) * b.square().sum(2) for a, b in layers]
             weights *= (limit / torch.stack(squares).sum(0).sqrt()).clamp(max=1)
         pieces: list[Tensor] = []
-        for given, slope in layers:
+        for linear, slope in layers:
             weighed = slope * weights[:, :, None]
-            pieces += (weighed.mT @ given).flatten(1), weighed.sum(dim=1)
+            shrunk = linear.weight.baddbmm_(weighed.mT, linear.inputs, beta=work.shrinkage)
+            pieces += shrunk.flatten(1), weighed.sum(dim=1)
         return torch.cat(pieces, dim=1).flatten()
+
+
+class _StackedLinear(nn.Module):
+    """The same layer of several models. Each takes its own part of the batch."""
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self._weights = [[p.detach() for p in layer.parameters()] for layer in layers]
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = map(torch.stack, zip(*self._weights, strict=True))
+        given = x.view(len(weight), -1, x.shape[1])
+        self.weight, self.inputs = weight, given.detach()
+        self.outputs = torch.baddbmm(bias[:, None], given, weight.mT).requires_grad_()
+        return self.outputs.flatten(0, 1)
+
+
+def _stacked(models: Sequence[nn.Module]) -> nn.Module:
+    stack = copy_of(models[0]).train()
+    for name, layer in models[0].named_modules():
+        if isinstance(layer, nn.Linear):
+            stack.set_submodule(name, _StackedLinear([m.get_submodule(name) for m in models]))
+    return stack

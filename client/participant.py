@@ -17,6 +17,7 @@ from fedsieve.common.data import Dataset, Samples, Schema, read_labelled
 from fedsieve.common.data.inspection import differences
 from fedsieve.common.errors import InputError, RunError, printable
 from fedsieve.common.learner import Assignment, Learner
+from fedsieve.common.models import MODELS
 from fedsieve.common.protocol.notes import ClientCounts, Offer, Revision, Scoring
 from fedsieve.common.protocol.weights import FlatModel
 from fedsieve.common.scores import Mask
@@ -24,7 +25,6 @@ from fedsieve.common.settings import ClientSettings
 from fedsieve.common.storage.files import Arrays, under
 from fedsieve.common.task import Task
 from fedsieve.common.task.building import build_model, task_for
-from fedsieve.common.task.models import MODELS
 from fedsieve.common.task.rehearsal import rehearse
 
 log = logging.getLogger(__name__)

@@ -3,13 +3,15 @@
 import logging
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 
 from fedsieve.client.folds import FoldLearner
 from fedsieve.common.errors import printable
 from fedsieve.common.learner import Assignment, Learner
-from fedsieve.common.protocol.messages import NOTICE, Setback, arrays_of, note_of, pack
+from fedsieve.common.membership.ranks import FEWEST_UNITS
+from fedsieve.common.protocol.messages import LOSS_KEY, NOTICE, Setback, arrays_of, note_of, pack
 from fedsieve.common.protocol.weights import BUFFERS, as_tensor, narrowed
 from fedsieve.common.storage.files import Arrays
 
@@ -49,7 +51,9 @@ def reply_with_gradient(
         flat.load(arrays_of(message.content, flat.layout_of(groups, work.bits)))
         gradient = learner.gradient(work, previous).numpy(force=True)
         remember(context, work, {"gradient": gradient} | flat.export(BUFFERS))
+        context.state["loss"] = MetricRecord(_loss_to_tell(learner, work))
     metrics = MetricRecord({"num-examples": work.batch_size * work.local_steps})
+    metrics.update(context.state.metric_records.get("loss", {}))
     reply = RecordDict({"arrays": context.state["arrays"], "metrics": metrics})
     if work.bits == 16:  # the momentum that stays here keeps its precision
         arrays = arrays_of(reply)
@@ -57,6 +61,14 @@ def reply_with_gradient(
             pack(arrays=arrays | {"gradient": narrowed(as_tensor(arrays["gradient"]), 16)})
         )
     return Message(reply, reply_to=message)
+
+
+def _loss_to_tell(learner: Learner | FoldLearner, work: Assignment) -> dict[str, Any]:
+    """Only a mean over enough samples to hide each one."""
+    if isinstance(learner, FoldLearner) or learner.loss is None:
+        return {}
+    is_hidden = min(work.batch_size, len(learner.samples)) >= FEWEST_UNITS
+    return {LOSS_KEY: learner.loss} if is_hidden else {}
 
 
 def has_answered(context: Context, work: Assignment) -> bool:

@@ -1,6 +1,7 @@
 """Computes a gradient from samples. Clients, the anchor and reference models all use it."""
 
 import copy
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Self
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from fedsieve.common.data import Samples
 from fedsieve.common.protocol.messages import MAX_FOLD_MODELS, RunId
 from fedsieve.common.protocol.weights import FlatModel, copy_of, flatten
+from fedsieve.common.robust import MAX_SIZE_RATIO
 from fedsieve.common.scores import Floats
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import PrivateRecipe, Treatment
@@ -80,6 +82,10 @@ class Learner:
         self.treatment = treatment or Treatment()
         self._weights = _sample_weights(self.task, samples, self.treatment, weights)
         self._rows = np.arange(len(samples))
+        times = len(samples) // (self.treatment.usual_size or len(samples))
+        self._batches_at_once = int(np.clip(times, 1, MAX_SIZE_RATIO))
+        self.loss: float | None = None
+        """The mean over the latest batch. DP-SGD gives none, since it has no noise on it."""
         self._is_bounded = False
         self._shuffled: tuple[tuple[int, int, int], NDArray[np.int64]] | None = None
 
@@ -105,6 +111,7 @@ class Learner:
                 gradients = (
                     self._private(work) if work.noise_multiplier else self._plain(work, step)
                 )
+                gradients = shrunk(gradients, parameters, work.shrinkage)
                 flat = flatten(gradients, self.flat.dtype)
                 if stop_at and total is None:
                     enough = stop_at * float(flat.norm())
@@ -158,17 +165,21 @@ class Learner:
             sums = clipped_sum(self.flat.model, self._losses, rows, limit)
         else:
             sums = [torch.zeros_like(parameter) for parameter in self.flat.trainable]
+        self.loss = None
         spread, size = work.noise_multiplier * limit, min(work.batch_size, len(self._rows))
         return [noised(total, spread).div_(size) for total in sums]
 
     def _losses(self, model: nn.Module, rows: NDArray[np.int64]) -> Tensor:
         batch = on_device(self.task.batch(self.samples, rows, training=True), self.device)
-        return one_each(self.task.losses(model, batch), len(rows))
+        losses = one_each(self.task.losses(model, batch), len(rows))
+        self.loss = losses.mean().item()
+        return losses
 
     def next_rows(self, work: Assignment, step: int = 0) -> NDArray[np.int64]:
         """The next rows of an endless series of shuffles, so that every batch is full."""
-        start = ((work.round - 1) * work.local_steps + step) * work.batch_size
-        end, count = start + work.batch_size, len(self._rows)
+        size = work.batch_size * self._batches_at_once
+        start = ((work.round - 1) * work.local_steps + step) * size
+        end, count = start + size, len(self._rows)
         return np.concatenate(
             [
                 self._shuffle(work, epoch)[max(0, start - epoch * count) : end - epoch * count]
@@ -183,6 +194,16 @@ class Learner:
         return self._shuffled[1]
 
 
+def shrunk(gradients: list[Tensor], parameters: Sequence[Tensor], decay: float) -> list[Tensor]:
+    """Adds the pull towards zero. A bias gets none, or a rare class would seem commoner.
+
+    Were it left to the server, the clients' mean would never vanish, and a rule would take the
+    same small differences between them for new evidence in every round.
+    """
+    pairs = zip(gradients, parameters, strict=True)
+    return [g.add(p.detach(), alpha=decay) if decay and p.ndim > 1 else g for g, p in pairs]
+
+
 def _sample_weights(
     task: Task, samples: Samples, treatment: Treatment, given: Floats | None
 ) -> Floats | None:
@@ -193,6 +214,4 @@ def _sample_weights(
     if treatment.clip and samples.users is not None:
         sizes = np.bincount(samples.units.index)
         weights = weights * sizes.mean() / task.joint_length(sizes)[samples.units.index]
-    if len(samples) < treatment.fair_size:
-        weights = weights * len(samples) / treatment.fair_size
     return None if (weights == 1).all() else weights

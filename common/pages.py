@@ -10,6 +10,10 @@ from fedsieve.common.storage.files import write_atomically
 REPORT = "report.html"
 
 _METRIC_NAMES = {"auc": "AUC", "f1": "F1", "rmse": "RMSE", "mae": "MAE"}
+_METRIC_NAMES |= {
+    "average_precision": "average precision",
+    "calibration_error": "calibration error",
+}
 
 
 def write_page(folder: Path, package: str | None, template: str, **values: Any) -> None:

@@ -125,7 +125,7 @@ class Bench:
             optimizer,
             rule=build_rule(rule, clients=len(held), faulty=faulty),
             schedule=schedule,
-            recipe=settings.training,
+            recipe=settings.training.for_samples(len(self.samples)),
             anchor=anchor[: rule.anchor_size],
             task=self.task,
             min_clients=1,

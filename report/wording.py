@@ -76,6 +76,10 @@ def verdict_lines(summary: Summary) -> list[str]:
                 "Try fewer --rounds, weight decay or a smaller model; or more audit.cycles; or "
                 "set remedy.name to auto or dp-sgd."
             )
+    if (decision := summary.decision) and decision.threshold != 0.5:
+        lines.append(
+            f"The second class is predicted above a probability of {decision.threshold:g}."
+        )
     if changed := [f"{c.unknown} at {name}" for name, c in summary.clients.items() if c.unknown]:
         lines.append(f"Rows that changed after a withdrawal are left out: {', '.join(changed)}.")
     if summary.privacy:

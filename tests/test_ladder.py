@@ -15,7 +15,7 @@ def climbed(least_noise, merit_of, *, may_be_linear):
         plan=Plan(folds=4, repeats=2, cross_validates=True),
         holders=list("abcde"),
         counts={name: ClientCounts(samples=200, withdrawn=[0]) for name in "abcde"},
-        usual_units=200,
+        units=1000,
         gradient_norm=1,
     )
     ladder = Ladder(

@@ -289,25 +289,31 @@ def test_equal_rows_of_a_table_with_few_possible_rows_are_different_people():
     assert (len(set(units)), is_repeat.any()) == (1000, False)
 
 
-@pytest.mark.parametrize("model", ["linear", "mlp"])
+@pytest.mark.parametrize("model", ["linear", "mlp", "tabular"])
 @pytest.mark.parametrize(
     "treatment",
-    [{}, {"bound": 0.7}, {"clip": 0.5, "class_weights": [1, 2, 3, 4], "fair_size": 400}],
+    [{}, {"bound": 0.7}, {"clip": 0.5, "class_weights": [1, 2, 3, 4], "usual_size": 100}],
 )
 def test_fold_models_that_train_together_get_the_gradients_that_each_would(
     tmp_path, model, treatment
 ):
     data = read_dataset(save_blobs(tmp_path / "data.npz", 200))
     task = task_for(schema := Schema.fit(data, data.labels), model)
+    model = build_model(task)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Dropout):
+            layer.p = 0
+        elif isinstance(layer, torch.nn.Linear):
+            layer.reset_parameters()
     whole = Learner(
-        build_model(task),
+        model,
         schema.encode(data),
         name="a",
         task=task,
         treatment=Treatment(**treatment),
     )
     seen = np.arange(200) % 3 != np.arange(3)[:, None]
-    together, work = FoldLearner(whole, range(3), seen), Assignment(round=3)
+    together, work = FoldLearner(whole, range(3), seen), Assignment(round=3, shrinkage=0.1)
     alone = [whole.of_part(np.flatnonzero(seen[i]), f"a, fold {i}") for i in range(3)]
     expected = torch.cat([learner.gradient(work) for learner in alone])
     torch.testing.assert_close(together.gradient(work), expected, atol=1e-6, rtol=1e-4)

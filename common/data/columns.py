@@ -39,6 +39,10 @@ class Column(BaseModel, frozen=True):
     """Whether a word such as 150p is cut into its digits and its letters."""
     unit: str = ""
     """What its numbers are written with, such as kg or $."""
+    knots: list[float] = []
+    """For a number or a date: where the model `tabular` may bend."""
+    is_discrete: bool = False
+    """Whether most rows share their number with many others, as with ages or set fees."""
 
     @model_validator(mode="before")
     @classmethod

@@ -76,6 +76,15 @@ def rests_on_few(feature: NDArray[Any]) -> bool:
     return bool(0 < np.count_nonzero(known != usual) < FEWEST_SHARING)
 
 
+def one_row_each(data: Dataset, user: str | None, numbers: NDArray[Any]) -> NDArray[Any]:
+    """Of these numbers, a row for each person. Rows that agree in all may be one person's too."""
+    first = numbers[np.unique(_owners(data, user), return_index=True)[1]]
+    mixed = np.nan_to_num(first) @ np.random.default_rng(0).random(first.shape[1])
+    distinct = np.unique(mixed, return_index=True)[1]
+    # Where most rows agree with another, they do so by chance.
+    return first[distinct] if 2 * len(distinct) > len(first) else first
+
+
 def _is_person(column: Column, data: Dataset, settings: SchemaSettings) -> bool:
     # Of numbers that are passed on as they are, the schema holds nothing.
     if column.kind == "date" or (column.kind == "number" and not settings.standardise):

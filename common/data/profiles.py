@@ -12,6 +12,7 @@ from fedsieve.common.data.columns import Column
 from fedsieve.common.data.dataset import Dataset, canonical
 from fedsieve.common.data.disclosure import FEWEST_BUCKETS, FEWEST_SHARING
 from fedsieve.common.data.kinds import MAX_CATEGORIES
+from fedsieve.common.data.knots import merged_knots
 from fedsieve.common.data.labels import naturally
 from fedsieve.common.data.schema import Schema
 from fedsieve.common.errors import InputError
@@ -47,6 +48,7 @@ def is_coherent(profile: Schema) -> bool:
         return False
     width = sum(column.width for column in columns)
     numbers = [*profile.mean, *profile.scale, *profile.target]
+    numbers += [knot for column in columns for knot in column.knots]
     return (
         bool(profile.shape)
         and width <= _MAX_FEATURES
@@ -116,9 +118,18 @@ def _merged_columns(profiles: Sequence[Schema], faulty: int) -> list[Column]:
             bool(column.buckets or set(column.categories) - set(named)) for column in versions
         ):
             buckets = max(buckets, FEWEST_BUCKETS)
-        column = Column(name=name, kind=kind, categories=sorted(named), buckets=buckets)
-        unit = _usual(column.unit for column in versions)
-        columns.append(column.model_copy(update={"splits_words": kind == "text", "unit": unit}))
+        columns.append(
+            Column(
+                name=name,
+                kind=kind,
+                categories=sorted(named),
+                buckets=buckets,
+                splits_words=kind == "text",
+                unit=_usual(column.unit for column in versions),
+                knots=merged_knots((column.knots for column in versions), faulty),
+                is_discrete=sum(column.is_discrete for column in versions) > faulty,
+            )
+        )
     return sorted(columns, key=lambda column: (column.kind == "id", naturally(column.name)))
 
 

@@ -13,14 +13,15 @@ from fedsieve.common.data.amounts import amount_of
 from fedsieve.common.data.cells import is_missing
 from fedsieve.common.data.columns import Column
 from fedsieve.common.data.dataset import Cells, Dataset, Media, canonical
-from fedsieve.common.data.disclosure import safe_columns
+from fedsieve.common.data.disclosure import one_row_each, safe_columns
 from fedsieve.common.data.identities import exact_id, is_identifying
 from fedsieve.common.data.kinds import MAX_CATEGORIES, counts_rows, is_postcode, kind_of
+from fedsieve.common.data.knots import is_discrete, knots_of
 from fedsieve.common.data.labels import classes_of, naturally
 from fedsieve.common.data.media import decoded, usual_shape
 from fedsieve.common.data.rows import Array, filled, sparse
 from fedsieve.common.data.samples import Ids, Samples, hashes
-from fedsieve.common.data.scaling import standardisation
+from fedsieve.common.data.scaling import far_values, standardisation
 from fedsieve.common.errors import InputError
 from fedsieve.common.settings import ColumnKind, SchemaSettings
 
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 # An extreme value would otherwise overflow, or swamp the gradient of its batch.
 _MAX_STANDARD_SCORE = 10
-_MAX_VALUES_TO_FIT = 2**26
+_MAX_VALUES_TO_FIT, _MAX_ROWS_FOR_KNOTS = 2**26, 20_000
 _MIN_IMAGE_SIDE = 16
 # With more features than this for each column, nearly all are flags that are off.
 _SPARSE_WIDTH = 4
@@ -129,6 +130,8 @@ class Schema(BaseModel, frozen=True):
         mean, scale = schema._standardisation(some, shared)
         targets = np.zeros(1) if classes else schema._targets(data)
         target = float(targets.mean()), float(targets.std()) or 1.0
+        if shared and schema.kind == "table":
+            schema = schema._with_knots(some)
         return schema.model_copy(
             update={"mean": mean, "scale": scale, "target": target, "limit": _MAX_STANDARD_SCORE}
         )
@@ -227,6 +230,23 @@ class Schema(BaseModel, frozen=True):
                 found = standardisation(x, column.scaled, shared=shared)
             mean, scale = mean + found[0], scale + found[1]
         return mean, scale
+
+    def _with_knots(self, data: Dataset) -> Self:
+        if not (ordered := [c for c in self.columns if c.kind in ("number", "date")]):
+            return self
+        data = data[:: math.ceil(len(data) / _MAX_ROWS_FOR_KNOTS)]
+        numbers = np.column_stack([c.encode(data, self._spell_id)[:, 0] for c in ordered])
+        found = {
+            column.name: {
+                "knots": knots_of(values[~far_values(values)]),
+                "is_discrete": is_discrete(values),
+            }
+            for column, values in zip(
+                ordered, one_row_each(data, self.user, numbers).T, strict=True
+            )
+        }
+        columns = [c.model_copy(update=found.get(c.name)) for c in self.columns]
+        return self.model_copy(update={"columns": columns})
 
     def _numbers(self, data: Dataset) -> NDArray[Any]:
         if self.columns:

@@ -11,6 +11,7 @@ from fedsieve.common.protocol.messages import MAX_FOLD_MODELS, RunId
 from fedsieve.common.scores import distribution_error, likelihood_ratio
 from fedsieve.common.settings import Method, SchemaSettings, Treatment
 from fedsieve.common.storage.model_file import ModelNote
+from fedsieve.common.task.decision import Advice, Decision
 from fedsieve.common.task.quality import MAX_CLASSES, Quality
 
 VERSION = version("fedsieve")
@@ -107,10 +108,20 @@ class Revision(Scoring):
 
 
 class Assessment(Scoring):
-    """Asks for a `ClientReport` on one cycle's model, or for the `Shifts` that it needs."""
+    """Asks for a `ClientReport` on one cycle's model, a `Validation`, or the `Shifts` it needs."""
 
     cycle: NonNegativeInt
     wants_norm: bool = False
+    decision: Decision = Decision()
+
+
+class Validation(BaseModel):
+    """How a model fares on a client's unseen samples, if they are enough to hide each one."""
+
+    samples: Count = 0
+    loss: float = Field(0, ge=-1e100, le=1e100)
+    merit: float = Field(0, ge=-1e100, le=1e100)
+    advice: Advice | None = None
 
 
 class Shifts(BaseModel):

@@ -1,5 +1,6 @@
 """The settings that each command takes."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -7,6 +8,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     field_validator,
     model_validator,
@@ -27,8 +29,11 @@ from fedsieve.common.settings.sections import (
     RemedySettings,
     RuleSettings,
     Section,
+    Share,
     default_max_faulty,
 )
+
+_FEWEST_ROUNDS, _ROUNDS_PER_ROOT = 300, 15
 
 
 class PartySettings(Section):
@@ -105,23 +110,33 @@ class AuditedSettings(SchemaSettings, DeviceSettings):
     shadow: Input | None = None
     test: Input | None = None
     rounds: PositiveInt = 1000
+    adapt_rounds: bool = False
+    """Whether fewer samples get fewer rounds, and training stops once the holdouts fare worse."""
     seed: NonNegativeInt = 0
     training: Recipe = Recipe()
     optimizer: OptimizerSettings = OptimizerSettings()
     remedy: RemedySettings = RemedySettings()
     audit: AuditSettings = AuditSettings()
 
-    def method(self, cycle: int, secret: int | None = None) -> Method:
-        """Within a run, its `secret` takes the place of the seed."""
+    def method(self, cycle: int, secret: int | None = None, samples: int = 0) -> Method:
+        """Within a run, its `secret` takes the place of the seed. `samples` are 0 if unknown."""
+        rounds = self.rounds
+        if self.adapt_rounds and samples:
+            rounds = min(
+                rounds, max(_FEWEST_ROUNDS, 50 * round(_ROUNDS_PER_ROOT * math.sqrt(samples) / 50))
+            )
         remedy = self.remedy.name if cycle >= self.remedy.after else "none"
         private = {"noise_multiplier", "max_grad_norm"} if remedy == "dp-sgd" else set()
         return Method(
             model=self.model,
             loss=self.loss,
             device=self.device,
-            rounds=self.rounds,
+            rounds=rounds,
             seed=self.seed if secret is None else secret,
-            recipe=PrivateRecipe(**dict(self.training), **self.remedy.model_dump(include=private)),
+            recipe=PrivateRecipe(
+                **dict(self.training.for_samples(samples or 1000)),
+                **self.remedy.model_dump(include=private),
+            ),
             optimizer=self.optimizer,
             temperature=self.remedy.temperature if remedy == "sgld" else 0,
         )
@@ -140,6 +155,9 @@ class ServerSettings(AuditedSettings):
     max_faulty: NonNegativeInt | None = None
     init: Input | None = None
     public_weights: bool = False
+    class_weights: dict[str, PositiveFloat] = {}
+    decision_threshold: Share | None = None
+    """For two classes: the second is predicted above this probability. By default, it is chosen."""
     strategy: str = "trusted-gradient"
     rule: RuleSettings = RuleSettings()
     network: NetworkSettings = NetworkSettings()

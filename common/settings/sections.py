@@ -55,6 +55,11 @@ class Recipe(Section):
     momentum: float = Field(0.9, ge=0, lt=1)
     bits: Literal[16, 32] = 32
     """Of the weights and the gradient as they travel."""
+    shrinkage: NonNegativeFloat = 0
+    """A weight decay that each party adds to its gradient. In settings, it is for 1,000 samples."""
+
+    def for_samples(self, count: int) -> Self:
+        return self.model_copy(update={"shrinkage": self.shrinkage * (1000 / count) ** 1.5})
 
 
 class PrivateRecipe(Recipe):
@@ -74,8 +79,8 @@ class Treatment(Section):
     clip: NonNegativeFloat = 0
     """Each sample's gradient is shortened to this length, and each user counts once."""
     class_weights: list[PositiveFloat] = []
-    fair_size: NonNegativeInt = 0
-    """A party with fewer samples repeats them more often, so it shortens its gradient to match."""
+    usual_size: NonNegativeInt = 0
+    """A party with some times as many samples takes batches as many times larger."""
 
 
 class OptimizerSettings(Section):
@@ -170,6 +175,12 @@ class Method(Section):
     treatment: Treatment = Treatment()
     noise: float = 0
     """The standard deviation of what the server adds to each round's gradient."""
+    stop_at: int | None = None
+    """The round at which training ends, if that is before the learning rate's schedule does."""
+
+    @property
+    def last_round(self) -> int:
+        return self.stop_at or self.rounds
 
 
 class NetworkSettings(Section):

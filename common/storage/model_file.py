@@ -13,6 +13,7 @@ from fedsieve.common.data import Schema
 from fedsieve.common.errors import InputError
 from fedsieve.common.protocol.weights import as_array
 from fedsieve.common.storage.files import Arrays, encode_stored
+from fedsieve.common.task.decision import Decision
 
 RunVerdict = Literal["passed", "leaking", "inconclusive", "skipped"]
 RELEASED = ("passed", "skipped")
@@ -27,6 +28,7 @@ class ModelNote(BaseModel):
     verdict: RunVerdict
     spared_holdouts: bool = False
     """Whether these weights, and all that they came from, never saw the clients' holdouts."""
+    decision: Decision = Decision()
 
 
 def encode_model(note: ModelNote, model: nn.Module) -> bytes:

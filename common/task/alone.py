@@ -22,9 +22,9 @@ def train_alone(
     model = model or build_model(task, method.seed, name, device=method.device)
     learner = Learner(model, samples, name=name, task=task, treatment=method.treatment)
     optimizer, schedule = optimizer_for(model, method, name)
-    moments = moments_of(method.rounds)
+    moments = moments_of(method.last_round)
     recipe, gradient = method.recipe.model_dump(), None
-    for number in range(1, method.rounds + 1):
+    for number in range(1, method.last_round + 1):
         work = Assignment.model_construct(
             **recipe, seed=method.seed, round=number, learning_rate=learning_rate(optimizer)
         )

@@ -1,7 +1,7 @@
 """The task of data that fedsieve reads itself: one array of features, and a label for each row."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from fedsieve.common.data import Dataset, Samples, Schema
+from fedsieve.common.models import MODELS
 from fedsieve.common.plugins import resolve
+from fedsieve.common.scores import Floats
 from fedsieve.common.task.base import Task
+from fedsieve.common.task.decision import Decision
 from fedsieve.common.task.devices import device_of
 from fedsieve.common.task.evaluation import outputs_of
 from fedsieve.common.task.fitting import adapt, check_logit, check_width
 from fedsieve.common.task.losses import Loss, converted, main_output, usual_loss, widened
 from fedsieve.common.task.metrics import predictions, usual_metrics
-from fedsieve.common.task.models import MODELS
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class SchemaTask(ArrayTask):
 
     schema: Schema
     model_name: str
+    decision: Decision = Decision()  # noqa: RUF009  (it is frozen)
 
     def model(self) -> nn.Module:
         builder: Callable[[Schema], nn.Module] = resolve(self.model_name, MODELS, "model")
@@ -77,10 +80,18 @@ class SchemaTask(ArrayTask):
     def metrics(self, model: nn.Module, batches: Iterable[Any]) -> dict[str, float]:
         pairs = ((main_output(self.outputs(model, b)).cpu().double(), b[1].cpu()) for b in batches)
         outputs, labels = map(torch.cat, zip(*pairs, strict=True))
-        return usual_metrics(predictions(outputs, self.schema), labels.numpy(), self.schema)
+        return usual_metrics(self.predicted(outputs), labels.numpy(), self.schema, self.decision)
+
+    def predicted(self, outputs: Tensor) -> Floats:
+        return predictions(outputs, self.schema, self.decision).numpy()
 
     def check(self, model: nn.Module, samples: Samples) -> None:
         outputs = outputs_of(self, model, samples)
         check_width(outputs, len(samples), self.schema, self.loss)
         if len(self.schema.classes) == 2 and outputs[0].numel() == 1:
             check_logit(outputs[:1].float().to(device_of(model)), self.loss)
+
+
+def deciding(task: Task, decision: Decision) -> Task:
+    """A user's Task decides in its own way."""
+    return replace(task, decision=decision) if isinstance(task, SchemaTask) else task

@@ -1,5 +1,6 @@
 """The model and recipe that suit each kind of data, for settings that leave them open."""
 
+import math
 from typing import Any, TypeVar
 
 from fedsieve.common.data.schema import Kind, Schema
@@ -18,10 +19,14 @@ def _adam(learning_rate: float, **options: float) -> dict[str, Any]:
 
 
 _PRESETS: dict[Kind, dict[str, Any]] = {
-    "table": {"model": "mlp"},
+    "table": {
+        "model": "tabular",
+        "training": {"batch_size": 64},
+        "optimizer": _adam(0.003),
+    },
     "text": {"model": "linear", "optimizer": {"learning_rate": 1}},
-    "image": {"model": "cnn", "optimizer": _adam(0.004)},
-    "audio": {"model": "cnn", "optimizer": _adam(0.004)},
+    "image": {"model": "convnet", "optimizer": _adam(0.004)},
+    "audio": {"model": "convnet", "optimizer": _adam(0.004)},
     "ids": {
         "model": "factors",
         "rounds": 300,
@@ -29,6 +34,9 @@ _PRESETS: dict[Kind, dict[str, Any]] = {
         "optimizer": _adam(0.02, weight_decay=4e-5),
     },
 }
+_MOST_ROUNDS: dict[Kind, int] = {"table": 2000, "image": 3000, "audio": 3000}
+# For a table of so many features. More features can overfit in more ways.
+_SHRINKAGE, _USUAL_FEATURES = 0.014, 12
 # A squared error has no bound on its slope, so plain SGD at the usual rate would diverge.
 _FOR_NUMBERS = {"optimizer": _adam(0.004)}
 
@@ -40,11 +48,22 @@ def with_presets(settings: T, schema: Schema) -> T:
     given = settings.model_dump(exclude_unset=True)
     preset = {} if schema.classes else dict(_FOR_NUMBERS)
     if settings.model == "auto":
-        preset |= _PRESETS[schema.kind]
+        preset |= _for_auto(settings, schema)
         given.pop("model", None)
-        is_remedied = isinstance(settings, AuditedSettings) and settings.remedy.name == "auto"
-        if is_remedied and schema.kind == "table":
-            preset["remedy"] = {"allow_linear": True}
     if given.get("optimizer", {}).keys() - {"schedule"}:
         preset.pop("optimizer", None)
     return settings.model_validate(merged(preset, given))
+
+
+def _for_auto(settings: SchemaSettings, schema: Schema) -> dict[str, Any]:
+    preset = _PRESETS[schema.kind]
+    if schema.kind == "table":
+        shrinkage = _SHRINKAGE * (math.prod(schema.shape) / _USUAL_FEATURES) ** 0.25
+        preset = merged(preset, {"training": {"shrinkage": round(shrinkage, 4)}})
+    if not isinstance(settings, AuditedSettings):
+        return preset
+    if schema.kind in _MOST_ROUNDS and "rounds" not in settings.model_fields_set:
+        preset = preset | {"rounds": _MOST_ROUNDS[schema.kind], "adapt_rounds": True}
+    if schema.kind == "table" and settings.remedy.name == "auto":
+        preset = preset | {"remedy": {"allow_linear": True}}
+    return preset

@@ -13,7 +13,6 @@ from fedsieve.common.robust import robust_mean
 from fedsieve.common.task.base import Task
 from fedsieve.common.task.built_in import SchemaTask
 from fedsieve.common.task.evaluation import errors_of, metrics_of, outputs_of
-from fedsieve.common.task.metrics import predictions
 
 MAX_CLASSES = 100
 """With more, there are no figures by class."""
@@ -38,8 +37,8 @@ class Quality(BaseModel):
         metrics, loss = metrics_of(task, model, samples), errors_of(task, model, samples).mean()
         quality = cls(samples=len(samples), loss=loss, metrics=metrics)
         if isinstance(task, SchemaTask) and 0 < len(names := task.schema.classes) <= MAX_CLASSES:
-            chances = predictions(outputs_of(task, model, samples), task.schema)
-            is_right = chances.argmax(axis=1) == samples.y
+            chances = task.predicted(outputs_of(task, model, samples))
+            is_right = task.decision.classes(chances) == samples.y
             quality.risk = dict(zip(names, chances.mean(axis=0).tolist(), strict=True))
             quality.recall = {
                 names[label]: float(is_right[samples.y == label].mean())

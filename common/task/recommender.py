@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fedsieve.common.data import Samples
+from fedsieve.common.models import Factors
 from fedsieve.common.task.built_in import SchemaTask
 from fedsieve.common.task.losses import class_logits
-from fedsieve.common.task.models import Factors
 
 # How many ratings' worth of belief that a user is ordinary.
 _RIDGE = 3.0

@@ -130,7 +130,7 @@ class References:
             return VERSION.encode()
         brief = {"noise_multiplier": 0, "local_steps": 1, "batch_size": _TRIAL_SAMPLES}
         trial = method.model_copy(
-            update={"rounds": 2, "recipe": method.recipe.model_copy(update=brief)}
+            update={"rounds": 2, "stop_at": None, "recipe": method.recipe.model_copy(update=brief)}
         )
         *_, model = self._train(trial, few := samples[:_TRIAL_SAMPLES], "trial")
         digest = hashlib.sha256(errors_of(self.task(error), model, few).tobytes())

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from fedsieve.common.data import Samples
+from fedsieve.common.models import Factors
 from fedsieve.common.plugins import resolve
 from fedsieve.common.scores import SCORES, Errors, Floats, Mask, Score, unseen
 from fedsieve.common.seeds import generator
 from fedsieve.common.settings import AuditSettings
 from fedsieve.common.task.evaluation import batches_of
-from fedsieve.common.task.models import Factors
 from fedsieve.server.audit.rates import auc
 from fedsieve.server.audit.references import Probe, References
 from fedsieve.server.audit.sampling import folds, sample_shadow

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from fedsieve.common.protocol.notes import Plan
-from fedsieve.common.settings import ServerSettings
+from fedsieve.common.settings import Method, ServerSettings
 from fedsieve.common.task import Task
 from fedsieve.common.task.building import build_model, task_for
 from fedsieve.server.federation.class_rates import has_rare_class, output_bias
@@ -15,7 +15,7 @@ from fedsieve.server.federation.cycle import Training
 from fedsieve.server.federation.events import Listener
 from fedsieve.server.federation.own_app import OwnApp
 from fedsieve.server.federation.planning import for_remedy
-from fedsieve.server.federation.remedy import method_for
+from fedsieve.server.federation.remedy import method_for, plain_method
 from fedsieve.server.run.holdings import Holdings
 from fedsieve.server.run.origin import Start
 from fedsieve.server.run.records import Progress, Tally
@@ -59,6 +59,16 @@ class RunContext:
         schema = self.holdings.schema
         fits = not (self.settings.init or schema.id_buckets or schema.is_opaque)
         return fits and self.settings.remedy.allow_linear and self.settings.model != "linear"
+
+    @property
+    def may_stop(self) -> bool:
+        """Whether there are holdouts by which to stop early."""
+        has_holdouts = bool(self.plan.holdout) and not self.plan.cross_validates
+        is_private = self.settings.remedy.name == "dp-sgd"
+        return self.settings.adapt_rounds and has_holdouts and not is_private and not self.app
+
+    def first_method(self) -> Method:
+        return plain_method(self.settings, self.holdings.schema, 0, 0, self.progress.samples)
 
     def task_of(self, *, is_linear: bool) -> Task:
         schema, loss = self.holdings.schema, self.settings.loss

@@ -18,10 +18,13 @@ from fedsieve.common.seeds import derive_seed
 from fedsieve.common.settings import Method, ServerSettings
 from fedsieve.common.storage.model_file import weights_of
 from fedsieve.common.task import Task
+from fedsieve.common.task.built_in import deciding
+from fedsieve.common.task.decision import Decision
 from fedsieve.common.task.evaluation import metrics_of
 from fedsieve.common.task.quality import Quality
 from fedsieve.common.task.recommender import RecommenderTask
 from fedsieve.server.federation.roster import Roster
+from fedsieve.server.federation.stopping import EarlyStopping
 from fedsieve.server.grids.base import is_absence
 from fedsieve.server.rules.named import build_rule
 from fedsieve.server.run.holdings import Holdings
@@ -65,7 +68,8 @@ class Cycle(ABC):
     def __init__(self, training: Training) -> None:
         self.training = training
         self.model = training.model
-        self.rounds = training.method.rounds
+        self.rounds = training.method.last_round
+        self.stopping = EarlyStopping(training.settings.faulty)
         self._settings = training.settings
         self._earlier_draws: list[dict[str, Any]] = []
         draws = 1 if training.folds else training.settings.audit.draws
@@ -81,10 +85,16 @@ class Cycle(ABC):
             return line
         return RoundLine(**dict(line) | {"metrics": metrics_of(self._tester, self.model, test)})
 
-    def quality(self) -> Quality | None:
+    def end_at(self, number: int) -> None:
+        """The model has gone back to that round, so whatever mirrors it must end there too."""
+        method = self.training.method.model_copy(update={"stop_at": number})
+        self.training, self.rounds = replace(self.training, method=method), number
+        self._earlier_draws.clear()
+
+    def quality(self, decision: Decision) -> Quality | None:
         """On the server's test data."""
         test = self.training.holdings.test
-        return Quality.measure(self._tester, self.model, test) if test else None
+        return Quality.measure(deciding(self._tester, decision), self.model, test) if test else None
 
     @property
     def _tester(self) -> Task:
@@ -103,11 +113,12 @@ class Cycle(ABC):
         return [*models, self.model]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"strategy": {"model": changing_state(self.model)}, "draws": self._earlier_draws}
+        own = {"draws": self._earlier_draws, "stopping": self.stopping.state}
+        return own | {"strategy": {"model": changing_state(self.model)}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["strategy"]["model"], strict=False)
-        self._earlier_draws = state["draws"]
+        self._earlier_draws, self.stopping.state = state["draws"], state.get("stopping", {})
 
 
 class GradientCycle(Cycle):

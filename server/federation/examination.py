@@ -7,12 +7,13 @@ from typing import TypeVar
 import numpy as np
 from pydantic import BaseModel
 
-from fedsieve.common.protocol.messages import ASSESS, CALIBRATE
-from fedsieve.common.protocol.notes import Assessment, ClientReport, Scoring, Shifts
+from fedsieve.common.protocol.messages import ASSESS, CALIBRATE, VALIDATE
+from fedsieve.common.protocol.notes import Assessment, ClientReport, Scoring, Shifts, Validation
 from fedsieve.common.protocol.weights import CHANGING, FlatModel
 from fedsieve.common.scores import Mask
 from fedsieve.common.seeds import generator
 from fedsieve.common.storage.files import Arrays, prefixed
+from fedsieve.common.task.decision import Decision
 from fedsieve.common.task.quality import Quality
 from fedsieve.server.audit import Auditor, References, Shadow
 from fedsieve.server.audit.auditor import Findings
@@ -23,6 +24,7 @@ from fedsieve.server.audit.shadow import NOBODY
 from fedsieve.server.federation.class_rates import shift_logits
 from fedsieve.server.federation.context import RunContext, mostly_unheard
 from fedsieve.server.federation.cycle import Cycle
+from fedsieve.server.federation.deciding import decide
 from fedsieve.server.federation.folds import train_folds
 from fedsieve.server.federation.revisions import Membership
 from fedsieve.server.federation.roster import Roster
@@ -52,6 +54,7 @@ class Examination:
         )
         self._unmeasured: set[str] = set()
         """Clients whom the model has heard, but whom the fold models that stand for it have not."""
+        self.decision = Decision()
         self._references: list[Arrays] = []
         self._seen: Mask | None = None
 
@@ -72,17 +75,19 @@ class Examination:
                 context.settings.audit,
             )
         self._restore_class_rates()
+        self._decide()
         reports = self._ask(
             ASSESS, ClientReport, wants_norm=context.is_automatic and not progress.cycle
         )
         pooled = self._pooled_quality(reports)
         if not progress.cycle:
             self._note_first_findings(reports, pooled)
-        quality = self.cycle.quality() or pooled
+        quality = self.cycle.quality(self.decision) or pooled
         return CycleAudit(
             **dict(self._verdict(reports)),
             **(quality.model_dump(include={"metrics", "recall", "risk"}) if quality else {}),
             cycle=progress.cycle,
+            decision=self.decision,
             remedy=progress.remedy,
             method=training.method.model_copy(update={"seed": 0, "device": "cpu"}),
             merit=best.merit if (best := pooled or quality) else 0,
@@ -90,8 +95,12 @@ class Examination:
 
     def metrics(self) -> dict[str, float] | None:
         """For a run with no audit. The clients keep their own figures for their reports."""
+        self._decide()
         pooled = self._pooled_quality(self._ask(ASSESS, ClientReport))
-        return quality.metrics if (quality := self.cycle.quality() or pooled) else None
+        return quality.metrics if (quality := self.cycle.quality(self.decision) or pooled) else None
+
+    def validations(self) -> dict[str, Validation]:
+        return self._ask(VALIDATE, Validation)
 
     def scoring(self) -> tuple[Scoring, Arrays]:
         """What a client needs to score its samples."""
@@ -108,7 +117,9 @@ class Examination:
 
     def _ask(self, kind: str, answer: type[Answer], **more: bool) -> dict[str, Answer]:
         note, arrays = self.scoring()
-        question = Assessment(**dict(note), cycle=self.context.progress.cycle, **more)
+        question = Assessment(
+            **dict(note), cycle=self.context.progress.cycle, decision=self.decision, **more
+        )
         return self.roster.ask(kind, question, partial(self.membership.scoring_for, arrays), answer)
 
     def _audit_shadow(self, shadow: Shadow) -> Findings:
@@ -136,6 +147,13 @@ class Examination:
         models = [flat.export(["trainable"]), *self._references]
         shift_logits(models, bias, sized, progress.class_rates, self.context.settings.faulty)
         flat.load(models[0])
+
+    def _decide(self) -> None:
+        settings = self.context.settings
+        if len(self.context.holdings.schema.classes) == 2:
+            # DP-SGD's claim would not cover what the clients advise.
+            told = {} if settings.remedy.name == "dp-sgd" else self.validations()
+            self.decision = decide(told.values(), settings.faulty, settings.decision_threshold)
 
     def _pooled_quality(self, reports: dict[str, ClientReport]) -> Quality | None:
         parts = [report.quality for report in reports.values() if report.quality]

@@ -116,8 +116,8 @@ class Ladder:
         if tried := self._noised(is_linear):
             step = np.clip(_AIM_BEYOND * tried[-1].excess, *_NOISE_STEPS)
             return self._noise(tried[-1].remedy.noise * step, is_linear)
-        units = self.progress.usual_units * len(self.progress.holders)
-        return self._noise(np.clip(_FIRST_NOISE / math.sqrt(units), *_FIRST_NOISE_RANGE), is_linear)
+        level = np.clip(_FIRST_NOISE / math.sqrt(self.progress.units), *_FIRST_NOISE_RANGE)
+        return self._noise(level, is_linear)
 
     def _next_bound(self, to_beat: float = -math.inf) -> Remedy | None:
         tried = [audit for audit in self._audits if audit.remedy.bound]

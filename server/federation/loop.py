@@ -6,12 +6,12 @@ import logging
 import time
 from pathlib import Path
 
-import numpy as np
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 from torch import nn
 
 from fedsieve.common.errors import InputError, RunError
+from fedsieve.common.models import MODELS
 from fedsieve.common.protocol.messages import CHECKPOINT, pack
 from fedsieve.common.protocol.notes import VERSION, Checkpoint, Offer, Revision
 from fedsieve.common.protocol.weights import CHANGING, FlatModel, as_array
@@ -19,7 +19,7 @@ from fedsieve.common.settings import ServerSettings
 from fedsieve.common.storage.files import Arrays, encode_stored, read_stored, write_atomically
 from fedsieve.common.storage.model_file import ModelNote, RunVerdict, encode_model
 from fedsieve.common.storage.states import join_state, split_state
-from fedsieve.common.task.models import MODELS
+from fedsieve.common.task.decision import Decision
 from fedsieve.common.task.rehearsal import rehearse
 from fedsieve.server.federation.context import RunContext
 from fedsieve.server.federation.events import Listener, Stage, Started
@@ -27,11 +27,12 @@ from fedsieve.server.federation.examination import Examination, auditor_for
 from fedsieve.server.federation.folds import models_per_round
 from fedsieve.server.federation.ladder import Ladder
 from fedsieve.server.federation.own_app import OwnApp, cycle_for
-from fedsieve.server.federation.planning import make_plan
+from fedsieve.server.federation.planning import make_plan, note_sizes
 from fedsieve.server.federation.release import deliver
 from fedsieve.server.federation.remedy import check_remedy, privacy_spent, treatment_at
 from fedsieve.server.federation.revisions import Membership, revise_open_samples
 from fedsieve.server.federation.roster import Roster
+from fedsieve.server.federation.stopping import CHECKS
 from fedsieve.server.run.holdings import Holdings
 from fedsieve.server.run.records import Progress, Remedy, Summary, count_round
 from fedsieve.server.run.statement import remedy_words
@@ -99,7 +100,8 @@ class Federation:
             self._train(roster)
             examination = Examination(context, self._cycle, self._membership, roster)
             if not settings.audit.enabled:
-                return self._finish("skipped", examination.metrics(), self._cycle.model)
+                metrics = examination.metrics()
+                return self._finish("skipped", metrics, self._cycle.model, examination.decision)
             log.info("Auditing the model of cycle %d", progress.cycle + 1)
             progress.audits.append(audit := examination.audit())
             context.on_event(audit)
@@ -118,7 +120,7 @@ class Federation:
                 model = context.first_model(is_linear=chosen.remedy.is_linear)
             FlatModel(model).load(read_stored(self._passed_path(chosen.cycle), Remedy)[1])
             progress.audits.sort(key=lambda audit: audit is chosen)
-        return self._finish(chosen.verdict, chosen.metrics, model)
+        return self._finish(chosen.verdict, chosen.metrics, model, chosen.decision)
 
     def _gradient_bytes(self, model: nn.Module) -> int:
         layout = FlatModel(model).layout_of(CHANGING, 32).values()
@@ -178,12 +180,14 @@ class Federation:
             progress.holders[:] = progress.holders or present
             counts = [progress.counts[name] for name in progress.holders]
             progress.plan = make_plan(settings, counts, shadow, context.start.origin)
-            progress.usual_units = max(1, int(np.median([c.units or c.samples for c in counts])))
+            note_sizes(settings, progress, shadow)
+            if not progress.round:  # how it trains follows from the sizes
+                self._cycle = cycle_for(context.training(), context.app)
             self._milestone()
         if settings.audit.membership == "planted":
             secret = context.holdings.setup.secret
             self._membership.shadow = shadow.planted_at(len(progress.holders), secret)
-        first = treatment_at("", settings.method(0), progress)
+        first = treatment_at("", context.first_method(), progress)
         planting = Revision(run=context.run, number=0, plan=progress.plan, treatment=first)
         self._membership.plant(planting, later=progress.cycle)
         return roster
@@ -195,7 +199,7 @@ class Federation:
         roster.gather(wait=settings.network.deadline)
         self._context.on_event(Stage(progress.cycle, cycle.rounds, progress.round))
         due = time.monotonic() + settings.network.checkpoint_every
-        for number in range(progress.round + 1, cycle.rounds + 1):
+        while (number := progress.round + 1) <= cycle.rounds:
             line = cycle.play(number, roster)
             self._store.append(line)
             progress.round = number
@@ -203,7 +207,8 @@ class Federation:
             count_round(progress.tallies, line)
             count_round(progress.cycle_tallies, line)
             self._context.on_event(line)
-            if number == cycle.rounds:
+            self._consider_stopping(roster)
+            if number >= cycle.rounds:
                 self._checkpoint()  # the momentum is not needed again
             elif cycle.can_pause and (start := time.monotonic()) >= due:
                 self._announce_checkpoint(roster)
@@ -213,6 +218,21 @@ class Federation:
                 due = now + max(settings.network.checkpoint_every, pause)
         if not any(tally.trusted for tally in progress.cycle_tallies.values()):
             raise RunError(f"no round changed the model. {self._store.folder / ROUNDS} says why.")
+
+    def _consider_stopping(self, roster: Roster) -> None:
+        """Later cycles stop where the first did."""
+        context, progress, cycle = self._context, self._progress, self._cycle
+        if (
+            progress.cycle
+            or progress.round % max(1, cycle.rounds // CHECKS)
+            or not context.may_stop
+        ):
+            return
+        told = Examination(context, cycle, self._membership, roster).validations()
+        if best := cycle.stopping.stop_at(progress.round, cycle.model, told):
+            log.info("The holdouts fared worse after round %d, so its model is kept", best)
+            progress.stop_at = best
+            cycle.end_at(best)
 
     def _revise(self, examination: Examination, remedy: Remedy) -> None:
         progress, membership, findings = self._progress, self._membership, examination.findings
@@ -254,7 +274,11 @@ class Federation:
         log.info("Retraining %s: %s", aim, remedy_words(remedy))
 
     def _finish(
-        self, verdict: RunVerdict, metrics: dict[str, float] | None, model: nn.Module
+        self,
+        verdict: RunVerdict,
+        metrics: dict[str, float] | None,
+        model: nn.Module,
+        decision: Decision,
     ) -> Summary:
         context, settings, progress = self._context, self._settings, self._progress
         plan, schema = context.plan, context.holdings.schema
@@ -265,6 +289,7 @@ class Federation:
             data_schema=schema,
             verdict=verdict,
             spared_holdouts=spared,
+            decision=decision,
         )
         content = encode_model(note, model)
         epsilons, privacy = privacy_spent(settings, progress)
@@ -281,6 +306,7 @@ class Federation:
             release=VERSION,
             sha256=hashlib.sha256(content).hexdigest(),
             plan=plan,
+            decision=decision if len(schema.classes) == 2 else None,
             settings=self._store.manifest.public_settings,
         )
         self._store.finish(summary, content)

@@ -76,7 +76,7 @@ class Run:
         out, held = self._out, self._holdings
         check_unused(out, resume=self._resume)
         self._setup = setup = held.setup if held else setup_of(out) or Setup()
-        settings = upgrade_settings(self._settings, setup.began_in)
+        settings = upgrade_settings(self._settings, setup.began_in, setup.began_with)
         self._settings = settings = going_on_from(settings, setup)
         self._federation: Federation | None = None
         if not held and not settings.shadow and "training" not in setup.schemas:

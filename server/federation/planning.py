@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedsieve.common.protocol.notes import ClientCounts, Origin, Plan
+from fedsieve.common.robust import certain_size, robust_total
 from fedsieve.common.settings import ServerSettings
 from fedsieve.server.audit import Shadow
 from fedsieve.server.audit.clients import PRIOR
 from fedsieve.server.audit.verdict import needed
-from fedsieve.server.run.records import Remedy
+from fedsieve.server.run.records import Progress, Remedy
 
 _FOLDS, _REPEATS = 4, 2
 # A holdout's score rests on the references that did not see it, and halves leave more of those.
@@ -41,6 +42,19 @@ def make_plan(
     if len(shadow.sealed) < enough:
         return plan.model_copy(update={"folds": _REFERENCE_FOLDS, "repeats": _REFERENCE_REPEATS})
     return plan
+
+
+def note_sizes(settings: ServerSettings, progress: Progress, shadow: Shadow) -> None:
+    """As they will be once each client has put its holdout aside, and has its planted samples."""
+    plan, told = progress.plan or Plan(), [progress.counts[name] for name in progress.holders]
+    if settings.audit.membership == "planted" and shadow.member is not None:
+        progress.planted_each = shadow.count_of(shadow.member) // len(told)
+    units = [c.units or c.samples for c in told]
+    kept = [1 - plan.share_held_out(count) * (not plan.cross_validates) for count in units]
+    sizes = np.multiply(kept, [c.samples for c in told]) + progress.planted_each
+    progress.units = robust_total(units, settings.faulty)
+    progress.samples = robust_total(sizes, settings.faulty)
+    progress.usual_size = round(certain_size(sizes, settings.faulty))
 
 
 def for_remedy(plan: Plan, remedy: Remedy) -> Plan:

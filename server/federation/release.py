@@ -24,10 +24,11 @@ def deliver(context: RunContext, summary: Summary, grid: Grid) -> None:
     first = context.first_model(is_linear=note.model != settings.model)
     model = FlatModel(load_weights(first, weights, path))
     arrays = model.export(CHANGING) if summary.released else {}
-    # Alone, a client would need no remedy. The seed here is neither the run's nor its secret.
-    plain = settings.model_copy(update={"remedy": type(settings.remedy)()}).method(0, 0)
+    unremedied = settings.model_copy(update={"remedy": type(settings.remedy)()})
 
     def content_for(name: str) -> RecordDict:
+        # Alone, a client would need no remedy. The seed here is neither the run's nor its secret.
+        plain = unremedied.method(0, 0, summary.clients[name].samples)
         release = Release(
             run=context.run,
             cycle=summary.audits[-1].cycle if summary.audits else 0,

@@ -6,6 +6,9 @@ from functools import cache
 
 import numpy as np
 
+from fedsieve.common.data import Schema
+from fedsieve.common.data.dataset import canonical
+from fedsieve.common.errors import InputError
 from fedsieve.common.learner import Assignment, Learner
 from fedsieve.common.optimizers.building import optimizer_for
 from fedsieve.common.settings import Method, OptimizerSettings, ServerSettings, Treatment
@@ -15,8 +18,6 @@ from fedsieve.server.run.holdings import Holdings
 from fedsieve.server.run.records import Progress
 
 _WARM_UP = 0.2
-# A client with under half of the median's samples would repeat each far more often than the rest.
-_FAIR_SHARE = 0.5
 # How far the noise moves a model's outputs, in logits or in a number's standard deviations.
 _NOISE_IN_LOGITS, _NOISE_IN_NUMBERS = 0.5, 0.05
 # For a number, in usual gradient lengths. Clipping most errors would fit the median, not the mean.
@@ -30,7 +31,10 @@ def method_for(
     settings: ServerSettings, holdings: Holdings, progress: Progress, *, can_balance: bool
 ) -> Method:
     """How this cycle trains. `can_balance` is whether the classes' rates can be put back."""
-    method, remedy = settings.method(progress.cycle, holdings.setup.secret), progress.remedy
+    method = plain_method(
+        settings, holdings.schema, progress.cycle, holdings.setup.secret, progress.samples
+    )
+    method, remedy = method.model_copy(update={"stop_at": progress.stop_at}), progress.remedy
     if remedy.noise and progress.gradient_norm:
         is_number = not holdings.schema.classes and not holdings.schema.is_opaque
         method = _with_noise(method, progress, is_number=is_number, can_balance=can_balance)
@@ -40,11 +44,20 @@ def method_for(
     return method.model_copy(update={"treatment": method.treatment.model_copy(update=bounds)})
 
 
+def plain_method(
+    settings: ServerSettings, schema: Schema, cycle: int, secret: int, samples: int
+) -> Method:
+    """Before any remedy of the ladder's."""
+    given = {canonical(name): weight for name, weight in settings.class_weights.items()}
+    for name in sorted(given.keys() - set(schema.classes)):
+        raise InputError(f"class_weights names {name!r}, which is not one of the classes")
+    treatment = Treatment(class_weights=[given.get(name, 1) for name in schema.classes if given])
+    return settings.method(cycle, secret, samples).model_copy(update={"treatment": treatment})
+
+
 def treatment_at(name: str, method: Method, progress: Progress) -> Treatment:
     own: dict[str, float] = {"bound": 1} if name in progress.remedy.bound_at else {}
-    if progress.plan and progress.plan.is_audited:
-        own["fair_size"] = round(_FAIR_SHARE * progress.usual_units)
-    return method.treatment.model_copy(update=own)
+    return method.treatment.model_copy(update=own | {"usual_size": progress.usual_size})
 
 
 def _with_noise(
@@ -59,7 +72,7 @@ def _with_noise(
     spread = (_NOISE_IN_NUMBERS if is_number else _NOISE_IN_LOGITS) / norm
     clip = _NUMBERS_CLIP * norm if is_number else min(1, norm / 2)
     length = _NUMBERS_LENGTH * norm if is_number else clip
-    reach = progress.usual_units * len(progress.holders) / progress.remedy.noise
+    reach = progress.units / progress.remedy.noise
     rounds = round(min(method.rounds, max(_FEWEST_ROUNDS, reach / _COSINE_NOISE / _LONGEST_STEP)))
     step = spread * min(reach / _COSINE_NOISE / rounds, _LONGEST_STEP) / length
     weights = []
@@ -69,7 +82,8 @@ def _with_noise(
         weights = (balanced / (balanced @ rates)).tolist()
     changes = {
         "rounds": rounds,
-        "recipe": method.recipe.model_copy(update={"local_steps": 1}),
+        "stop_at": None,
+        "recipe": method.recipe.model_copy(update={"local_steps": 1, "shrinkage": 0}),
         "optimizer": OptimizerSettings(learning_rate=step),
         "treatment": Treatment(clip=clip, class_weights=weights),
         "noise": length * math.sqrt(rounds) / reach,
@@ -120,7 +134,7 @@ def privacy_spent(
         name: epsilon(
             noise_multiplier=remedy.noise_multiplier,
             rate=min(1, recipe.batch_size / max(1, progress.fewest_samples.get(name, s.samples))),
-            steps=settings.rounds * recipe.local_steps,
+            steps=settings.method(0, samples=progress.samples).rounds * recipe.local_steps,
             delta=remedy.delta,
         )
         for name, s in sorted(progress.counts.items())

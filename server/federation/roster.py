@@ -94,6 +94,9 @@ class Roster(NamedGrid):
     def enrolled(self) -> Iterable[str]:
         return self._progress.counts.keys() - self._resting
 
+    def sizes(self) -> dict[str, int]:
+        return self._progress.sizes()
+
     def restrict(self, resting: Iterable[str], faulty: int) -> None:
         """From now on, these clients take no part in training, and f is this."""
         self._resting, self._faulty = set(resting), faulty

@@ -9,10 +9,10 @@ from flwr.serverapp import Grid
 from fedsieve.common.data import Schema
 from fedsieve.common.data.profiles import is_coherent, merged_schema
 from fedsieve.common.errors import RunError
+from fedsieve.common.models import MODELS
 from fedsieve.common.protocol.messages import SURVEY, note_of, pack
 from fedsieve.common.protocol.notes import Survey
 from fedsieve.common.settings import SchemaSettings, ServerSettings
-from fedsieve.common.task.models import MODELS
 from fedsieve.server.federation.asking import ask_all
 from fedsieve.server.grids.names import NodeNames
 

@@ -42,6 +42,10 @@ class NamedGrid(Grid):
         """Those who belong to the federation, whether or not they are connected now."""
         return ()
 
+    def sizes(self) -> dict[str, int]:
+        """How many samples each of them says that it trains on, where that is known."""
+        return {}
+
     def set_run(self, run: Run) -> None:
         self._run = run
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fedsieve.common.robust import capped_sizes
 from fedsieve.common.scores import Floats, Mask
 
 
@@ -22,3 +23,15 @@ def deviations_of(products: Floats, scales: Floats, trust: Mask | Floats) -> Flo
     with_mean = products @ weights
     squares: Floats = products.diagonal() - 2 * with_mean + weights @ with_mean
     return np.sqrt(np.maximum(squares, 0))
+
+
+def size_weights(sizes: Floats, norms: Floats, trust: Floats, faulty: int) -> Floats:
+    """Weights that follow the claimed sizes, and average 1.
+
+    No claim lets `faulty` clients pull harder than all the others together.
+    """
+    weights = capped_sizes(sizes, faulty)
+    if faulty:
+        limit = np.sort(pulls := weights * norms)[:-faulty].sum() / faulty
+        weights = np.clip(np.median(weights), weights * shrinking(pulls, limit), weights)
+    return np.asarray(weights * trust.sum() / (trust @ weights))

@@ -60,7 +60,7 @@ class Selection:
     history: History | None = None
     """For the next round."""
     scales: Floats | float = 1.0
-    """The factor by which each row was shortened."""
+    """The factor by which each row was shortened, and weighted for its size."""
 
 
 class Rule(ABC):
@@ -80,6 +80,8 @@ class Rule(ABC):
     """With a number, it is passed a `History` as `history`, with so many for each client."""
     uses_classes = False
     """Whether it is passed the anchor's gradient for each class, as `classes`, and no `anchor`."""
+    uses_sizes = False
+    """Whether it is passed `sizes`, the clients' claimed sample counts, where a run has them."""
 
     @abstractmethod
     def __call__(self, gradients: Tensor, *, anchor: Tensor | None = None) -> Selection:
@@ -99,6 +101,7 @@ class FunctionRule(Rule):
         self._function = function
         self.history_columns = getattr(function, "history_columns", None)
         self.uses_classes = getattr(function, "uses_classes", False)
+        self.uses_sizes = getattr(function, "uses_sizes", False)
 
     def __call__(self, gradients: Tensor, **given: Any) -> Selection:
         return self._function(gradients, **given)

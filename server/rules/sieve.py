@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedsieve.common.scores import Floats
 from fedsieve.common.settings import default_max_faulty
-from fedsieve.server.rules.clipping import deviations_of, norm_limit, shrinking
+from fedsieve.server.rules.clipping import deviations_of, norm_limit, shrinking, size_weights
 from fedsieve.server.rules.constants import SieveConstants
 from fedsieve.server.rules.gram import gram_matrix
 from fedsieve.server.rules.over_rounds import COLUMNS, Memory, weigh
@@ -45,7 +45,7 @@ class Sieve(Rule):
     _: KW_ONLY
     constants: SieveConstants = SieveConstants()  # noqa: RUF009  (it is frozen)
     history_columns = COLUMNS
-    uses_classes = True
+    uses_classes = uses_sizes = True
 
     def __post_init__(self) -> None:
         if self.max_faulty is not None and self.max_faulty < 0:
@@ -64,6 +64,7 @@ class Sieve(Rule):
         anchor: Tensor | None = None,
         history: History | None = None,
         classes: Tensor | Iterable[Tensor] | None = None,
+        sizes: Floats | None = None,
     ) -> Selection:
         """With a history, the anchor is used class by class: `classes` is (k, d), or in parts."""
         check_input(gradients, anchor)
@@ -76,9 +77,11 @@ class Sieve(Rule):
         if classes is None:
             classes = () if anchor is None else anchor[None]
         gram = gram_matrix(gradients, [classes] if isinstance(classes, Tensor) else classes)
-        return self.judge(gram, len(gradients), history).applied_to(gradients)
+        return self.judge(gram, len(gradients), history, sizes).applied_to(gradients)
 
-    def judge(self, gram: Floats, count: int, history: History | None = None) -> Judgement:
+    def judge(
+        self, gram: Floats, count: int, history: History | None = None, sizes: Floats | None = None
+    ) -> Judgement:
         """From inner products alone: those of `count` gradients, followed by the anchor's."""
         usable = gram.diagonal() < 1e300  # excludes NaN, and leaves room for sums
         if not usable[count:].all():
@@ -107,6 +110,8 @@ class Sieve(Rule):
             trust[rows], scales[rows] = weighing.trust, weighing.scales
             reasons = dict(zip(rows.tolist(), weighing.reasons, strict=True))
         deviations[rows] = deviations_of(products, scales[rows], trust[rows])
+        if sizes is not None:
+            scales[rows] *= size_weights(sizes[rows], norms * scales[rows], trust[rows], faulty)
         return Judgement(trust, deviations, scales, reasons, history)
 
     def _faulty_among(self, count: int) -> int:

@@ -13,7 +13,6 @@ from fedsieve.server.run.records import Progress, Remedy
 
 # The defaults under which a run of format 1 began. It had no limit on the tail.
 _FORMAT_1 = {
-    "model": "mlp",
     "task": "classification",
     "audit": {"threshold": 0.05, "tail": 1, "sealed": 0.75, "score": "ratio", "withdraw": 0.05},
 }
@@ -21,12 +20,15 @@ _FORMAT_1 = {
 _FORMAT_2 = {"audit": {"cycles": 4, "holdout": 0}, "remedy": {"name": "none"}}
 
 
-def upgrade_settings(settings: S, version: int) -> S:
+def upgrade_settings(settings: S, version: int, began_with: dict[str, Any]) -> S:
     """The settings with which a run of this format goes on."""
     if version > 2:
         return settings
-    defaults = merged(_FORMAT_2, _FORMAT_1 if version == 1 else {})
-    return settings.model_validate(merged(defaults, settings.model_dump(exclude_unset=True)))
+    defaults = merged(_FORMAT_2, _FORMAT_1 if version == 1 else {}) | began_with
+    given = settings.model_dump(exclude_unset=True)
+    if given.get("model") == "auto":
+        del given["model"]
+    return settings.model_validate(merged(defaults, given))
 
 
 def schema_of_format(

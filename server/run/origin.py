@@ -8,6 +8,7 @@ from typing import Self, TypeVar
 import torch
 from torch import nn
 
+from fedsieve.common.models import MODELS
 from fedsieve.common.protocol.notes import Origin
 from fedsieve.common.protocol.weights import CHANGING, FlatModel
 from fedsieve.common.settings import ServerSettings
@@ -16,7 +17,6 @@ from fedsieve.common.storage.model_file import RELEASED, load_weights
 from fedsieve.common.task import Task
 from fedsieve.common.task.building import build_model
 from fedsieve.common.task.devices import seeded
-from fedsieve.common.task.models import MODELS
 from fedsieve.common.task.presets import with_presets
 from fedsieve.server.run.saved import SavedModel
 from fedsieve.server.run.setup import Setup

@@ -9,6 +9,7 @@ from fedsieve.common.protocol.notes import ClientCounts, Plan
 from fedsieve.common.settings import Method
 from fedsieve.common.storage.files import FORMAT
 from fedsieve.common.storage.model_file import MODEL, RELEASED, RunVerdict
+from fedsieve.common.task.decision import Decision
 from fedsieve.server.audit import AuditReport
 from fedsieve.server.audit.combined import CombinedReport
 from fedsieve.server.audit.prior import Estimate
@@ -111,6 +112,7 @@ class CycleAudit(Measured, CombinedReport):
     remedy: Remedy = Remedy()
     method: Method | None = None
     """How it was trained, with the remedy. Its seed is left out."""
+    decision: Decision = Decision()
     recall: dict[str, float] = {}
     risk: dict[str, float] = {}
     """By class, on the same data as the metrics: the mean predicted probability."""
@@ -143,8 +145,13 @@ class Progress(BaseModel):
     plan: Plan | None = None
     remedy: Remedy = Remedy()
     """This cycle's."""
-    usual_units: int = 0
-    """The median client's, when the plan was made."""
+    planted_each: int = 0
+    units: int = 0
+    samples: int = 0
+    usual_size: int = 0
+    """These four are as the plan found them: all clients' totals, and the largest certain size."""
+    stop_at: int | None = None
+    """The round after which the first cycle's holdouts fared worse, if they did."""
     gradient_norm: float | None = None
     class_rates: list[float] = []
     classes_are_shared: bool = False
@@ -167,6 +174,14 @@ class Progress(BaseModel):
 
     earlier_rounds: int = 0
     """In all the cycles before this one."""
+
+    def sizes(self) -> dict[str, int]:
+        """How many samples each client trains on, by its own word."""
+        return {
+            name: max(1, told.samples - told.unknown - told.spared)
+            + self.planted_each * (name in self.holders)
+            for name, told in self.counts.items()
+        }
 
     def client_summaries(self, epsilons: dict[str, float]) -> dict[str, ClientSummary]:
         audited = self.audits[-1].clients if self.audits else {}
@@ -209,6 +224,8 @@ class Summary(Measured):
     sha256: str | None = None
     """Of the model's file. Formats 1 and 2 had none of these three."""
     plan: Plan | None = None
+    decision: Decision | None = None
+    """For two classes."""
     settings: dict[str, Any]
 
     @property

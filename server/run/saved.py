@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -132,10 +132,12 @@ def audit_saved(
     task = task_for(schema, settings.model, settings.loss)
     rehearse(task, model, shadow.samples, settings.training.batch_size)
     cycle = (run.audits[-1].cycle if run.audits else 0) if run else settings.remedy.after
-    references = References(cache, _as_remedied(settings.method(cycle), run), schema, 1, 1)
-    if run:
-        own = sum(client.samples - client.spared for client in run.clients.values())
-        references = replace(references, clients=len(run.clients), members=own + len(kept) // 2)
+    clients = run.clients.values() if run else []
+    own = sum(client.samples - client.spared for client in clients)
+    method = _as_remedied(settings.method(cycle, samples=own), run)
+    references = References(
+        cache, method, schema, len(clients) or 1, own + len(kept) // 2 if run else 1
+    )
     auditor = Auditor(shadow, audit, references, outsiders=test or samples[:0], targets=targets)
     return shadow, auditor.audit([model])
 
@@ -147,6 +149,8 @@ def _as_remedied(method: Method, run: Summary | None) -> Method:
         optimizer = OptimizerSettings(learning_rate=used.optimizer.learning_rate)
         noisy = {"rounds": used.rounds, "recipe": used.recipe, "noise": used.noise}
         method = method.model_copy(update=noisy | {"optimizer": optimizer})
+    if used and used.rounds == method.rounds:
+        method = method.model_copy(update={"stop_at": used.stop_at})
     return method.model_copy(update={"treatment": used.treatment}) if used else method
 
 

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -20,6 +20,8 @@ class Setup(BaseModel):
 
     began_in: int = FORMAT
     """The format of the release that began the run."""
+    began_with: dict[str, Any] = {}
+    """For an earlier format: the settings that its `auto` chose."""
     secret: int = Field(default_factory=lambda: secrets.randbits(128), repr=False)
     """Fixes all that clients must not be able to work out, such as which samples are members."""
     schemas: dict[Role, Schema] = {}

@@ -177,7 +177,10 @@ def setup_of(folder: Path) -> Setup | None:
         return read_stored(folder / _SETUP, Setup)[0]
     manifest = read_json(folder / MANIFEST, Manifest)
     if manifest.format < 3:  # its seed served as its secret
-        return Setup(began_in=manifest.format, secret=manifest.settings["seed"])
+        chosen = {
+            key: manifest.settings[key] for key in ("model", "rounds", "training", "optimizer")
+        }
+        return Setup(began_in=manifest.format, began_with=chosen, secret=manifest.settings["seed"])
     checkpointed = any((folder / "state" / name).exists() for name in _CHECKPOINTS)
     if checkpointed and not (folder / SUMMARY).exists():
         raise InputError(f"cannot resume {folder}: {_SETUP}, which holds its secret, is missing")

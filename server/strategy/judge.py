@@ -33,6 +33,8 @@ class RoundReport(BaseModel):
     missing: list[str] = []
     """Those who did not answer in time, and those who would have been asked but were away."""
     deviations: dict[str, float] = {}
+    loss: float | None = None
+    """The median of the training losses that the trusted clients gave."""
     unchanged: str | None = None
     """Why the round took no step, if it took none."""
 
@@ -57,6 +59,7 @@ class Judge:
         self.rule = rule if isinstance(rule, Rule) else FunctionRule(rule) if rule else Sieve()
         self.clients = self._min_clients = min_clients
         """The most that were ever connected at once."""
+        self.sizes: dict[str, int] = {}
         self._names = NodeNames()
         self._client_history: dict[str, list[float]] = {}
         self._shared_history: Tensor | None = None
@@ -97,6 +100,8 @@ class Judge:
         if rule.history_columns is not None:
             rows = [self._client_history.get(name, [0.0] * rule.history_columns) for name in names]
             given["history"] = History(np.array(rows), self._shared_history)
+        if rule.uses_sizes and self.sizes.keys() >= set(names):
+            given["sizes"] = np.array([self.sizes[name] for name in names], dtype=float)
         if anchor and rule.uses_classes:
             given["classes"] = anchor.by_class()
         else:

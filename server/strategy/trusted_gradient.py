@@ -41,7 +41,7 @@ from fedsieve.server.rules import Rule, Selection
 from fedsieve.server.strategy.anchor import Anchor
 from fedsieve.server.strategy.base import ReportingStrategy, buffer_median
 from fedsieve.server.strategy.judge import AnyRule, Judge, RoundReport
-from fedsieve.server.strategy.validation import validate
+from fedsieve.server.strategy.validation import median_loss, validate
 
 log = logging.getLogger(__name__)
 
@@ -151,6 +151,7 @@ class TrustedGradient(ReportingStrategy):
         # Clients who have enrolled in a run have the frozen weights already.
         enrolled = set(grid.enrolled() if isinstance(grid, NamedGrid) else ())
         self._known |= enrolled
+        self._judge.sizes = grid.sizes() if isinstance(grid, NamedGrid) else {}
         self.asked, self._away = self._sample(self._judge.await_clients(grid))
         groups = [group for group in self.flat.layout if group != "frozen" or not enrolled]
         content = pack(self._work, self.flat.pieces(groups, self._work.bits))
@@ -190,6 +191,10 @@ class TrustedGradient(ReportingStrategy):
                     reply.content.pop("arrays", None)
             self._update({names[node]: arrays for node, arrays in valid.items()}, report)
 
+        trusted = {node for node in valid if names[node] in report.trusted}
+        report.loss = median_loss(
+            r for r in replies if r.metadata.src_node_id in trusted and r.has_content()
+        )
         self._note_setbacks(report, silent)
         metrics = MetricRecord(dict(report.counts()))
         if report.unchanged:

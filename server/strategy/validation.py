@@ -8,7 +8,7 @@ import numpy as np
 from flwr.app import Message, MetricRecord
 
 from fedsieve.common.errors import printable
-from fedsieve.common.protocol.messages import arrays_of
+from fedsieve.common.protocol.messages import LOSS_KEY, arrays_of
 from fedsieve.common.protocol.weights import BUFFERS, FlatModel, as_tensor
 from fedsieve.common.settings import Recipe
 from fedsieve.common.storage.files import Arrays
@@ -73,3 +73,9 @@ def _checked(
     if claimed != examples:
         raise ValueError(f"false sample count: {examples} were asked for, but it claims {claimed}")
     return arrays
+
+
+def median_loss(replies: Iterable[Message]) -> float | None:
+    told = (reply.content.metric_records["metrics"].get(LOSS_KEY) for reply in replies)
+    losses = [loss for loss in told if isinstance(loss, float) and abs(loss) < 1e100]
+    return float(np.median(losses)) if losses else None

@@ -1,6 +1,4 @@
-"""The built-in models."""
-
-import math
+"""The model for ids, such as a recommender's items."""
 
 import torch
 from torch import Tensor, nn
@@ -11,43 +9,6 @@ from fedsieve.common.errors import InputError
 _FACTORS, _FACTOR_BUCKETS = 8, 2**13
 # Pairs overfit sooner than biases do. Under one weight decay, a lower weight holds them back more.
 _PAIR_WEIGHT = 0.1
-
-
-def linear(schema: Schema) -> nn.Module:
-    return nn.Sequential(nn.Flatten(), nn.Linear(_dense_size(schema), schema.outputs))
-
-
-def mlp(schema: Schema) -> nn.Module:
-    return nn.Sequential(
-        nn.Flatten(), nn.Linear(_dense_size(schema), 128), nn.ReLU(), nn.Linear(128, schema.outputs)
-    )
-
-
-class _ChannelsFirst(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return x.permute(0, 3, 1, 2)
-
-
-def cnn(schema: Schema) -> nn.Module:
-    shape = schema.shape if len(schema.shape) == 3 else (1, *schema.shape)
-    unflatten: nn.Module = nn.Unflatten(1, shape)
-    if schema.has_channels_last:
-        unflatten, shape = nn.Sequential(unflatten, _ChannelsFirst()), (shape[2], *shape[:2])
-    if len(shape) != 3 or min(shape[1:]) < 5:
-        raise InputError(
-            "the model cnn needs images of at least 5×5, shaped (height, width), with any "
-            f"channels first or last, not {schema.shape}"
-        )
-    return nn.Sequential(
-        nn.Flatten(),
-        unflatten,
-        nn.Conv2d(shape[0], 16, 3, stride=2, padding=1),
-        nn.ReLU(),
-        nn.Conv2d(16, 32, 3, stride=2, padding=1),
-        nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(32 * math.ceil(shape[1] / 4) * math.ceil(shape[2] / 4), schema.outputs),
-    )
 
 
 class Factors(nn.Module):
@@ -88,12 +49,3 @@ class Factors(nn.Module):
         total = total + _PAIR_WEIGHT * torch.unflatten(pairs, 1, (-1, _FACTORS)).sum(dim=2)
         biases = (of(i) for of, i in zip(self.biases, ids, strict=True))
         return sum(biases, total), factors.sum(dim=0)
-
-
-def _dense_size(schema: Schema) -> int:
-    if schema.id_buckets:
-        raise InputError("id columns need the model factors, or one of your own")
-    return math.prod(schema.shape)
-
-
-MODELS = {"mlp": mlp, "cnn": cnn, "linear": linear, "factors": Factors}
