@@ -14,11 +14,12 @@ from fedsieve.api.joining import run_client
 from fedsieve.api.listening import log_as_events
 from fedsieve.api.local import run_locally
 from fedsieve.api.objects import named
-from fedsieve.api.predicting import Predictor
+from fedsieve.api.predicting import Code, Predictor
 from fedsieve.api.project import new_project as new
 from fedsieve.api.provisioning import provision_parties
 from fedsieve.api.serving import run_server
 from fedsieve.common.errors import InputError, RunError
+from fedsieve.common.plugins import needs_extra
 from fedsieve.common.settings import (
     CheckSettings,
     ClientProcessSettings,
@@ -53,6 +54,7 @@ __all__ = [
     "check",
     "client",
     "demo",
+    "export",
     "lab",
     "new",
     "provision",
@@ -201,6 +203,23 @@ def audit(
     """
     with _as_a_guest(), named(settings) as given:
         return audit_model(Path(saved), Path(out), _path(cache), _path(config), given)
+
+
+def export(run: Location, out: Location, *, model: Code = None) -> float:
+    """Write a run's model as ONNX. Give the most by which onnxruntime's predictions differ.
+
+    Args:
+        run: A run's folder, a client's folder for it, or its model file. It must be released.
+        out: The file to write.
+        model: The function that builds the model, if it is your own.
+
+    >>> export("runs/first", "model.onnx") < 0.001
+    True
+    """
+    with needs_extra("onnx"):
+        from fedsieve.api.exporting import export_onnx
+
+    return export_onnx(Predictor(run, model=model), Path(out))
 
 
 def lab(

@@ -4,9 +4,10 @@ import gc
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
+from fedsieve.common.plugins import needs_extra
 from fedsieve.report.page import write_report
 from fedsieve.server.federation.events import Event, Listener, Logged
 from fedsieve.server.run.records import RoundLine
@@ -30,7 +31,7 @@ def log_as_events(on_event: Listener) -> Iterator[None]:
         logger.removeHandler(handler)
 
 
-def with_live_report(folder: Path, on_event: Listener) -> Listener:
+def _with_live_report(folder: Path, on_event: Listener) -> Listener:
     """Rewrites report.html now and then, as the rounds go by."""
     due = time.monotonic() + _REPORT_SECONDS
 
@@ -43,3 +44,21 @@ def with_live_report(folder: Path, on_event: Listener) -> Listener:
         on_event(event)
 
     return listen
+
+
+@contextmanager
+def run_listener(folder: Path, on_event: Listener, *, tensorboard: bool) -> Iterator[Listener]:
+    """`on_event`, and whatever writes to the run's folder as it goes."""
+    listener = _with_live_report(folder, on_event)
+    if not tensorboard:
+        yield listener
+        return
+    with needs_extra("tensorboard"):
+        from fedsieve.api.curves import Curves
+    with closing(Curves(folder / "tensorboard")) as curves:
+
+        def listen(event: Event) -> None:
+            curves.add(event)
+            listener(event)
+
+        yield listen

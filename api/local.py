@@ -29,7 +29,7 @@ def run_locally(
         import torch
 
         from fedsieve.api.joining import app_for
-        from fedsieve.api.listening import with_live_report
+        from fedsieve.api.listening import run_listener
         from fedsieve.api.provisioning import write_bundles
         from fedsieve.api.serving import grid_for
         from fedsieve.api.splitting import share_out
@@ -40,6 +40,9 @@ def run_locally(
         check_unused(out, resume=resume)
         if launcher:
             torch.set_num_threads(max(1, torch.get_num_threads() // settings.clients))
+        listener = stack.enter_context(
+            run_listener(out, on_event, tensorboard=settings.tensorboard)
+        )
         parties = share_out(settings, out)
         clients = dict(_client_settings(parties, scratch, out))
         if any(lent(str(own.data)) is not None for own in clients.values()):
@@ -50,7 +53,7 @@ def run_locally(
                 out,
                 parties.settings,
                 resume=resume,
-                on_event=with_live_report(out, on_event),
+                on_event=listener,
                 holdings=parties.holdings,
                 needs_everyone=True,
             )

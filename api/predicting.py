@@ -67,7 +67,8 @@ class Predictor:
         self._saved = saved = SavedModel.read(Path(run))
         if not saved.note:
             raise InputError(f"{saved.path} was not written by fedsieve, so its inputs are unknown")
-        if saved.note.verdict not in RELEASED:
+        self.is_released = saved.note.verdict in RELEASED
+        if not self.is_released:
             log.warning(
                 "Warning: this model was not released: its audit was %s.", saved.note.verdict
             )

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from fedsieve.api.listening import with_live_report
+from fedsieve.api.listening import run_listener
 from fedsieve.common.errors import InputError
 from fedsieve.common.settings import MAX_CLIENTS, ServerSettings
 from fedsieve.common.transport.certificates import Bundle
@@ -34,7 +34,8 @@ def run_server(
     Bundle.read(certificates)  # before the folder is claimed
     address = settings.network.listen
     with (
-        open_run(out, settings, resume=resume, on_event=with_live_report(out, on_event)) as run,
+        run_listener(out, on_event, tensorboard=settings.tensorboard) as listener,
+        open_run(out, settings, resume=resume, on_event=listener) as run,
         grid_for(run, settings.clients, address, certificates) as grid,
     ):
         log.info("Listening on %s:%d", address.rpartition(":")[0], grid.port)

@@ -52,6 +52,8 @@ Attack = Annotated[
     str | None, Option(help="For experiments: an attack from docs/lab.md, or module:object.")
 ]
 Certs = Annotated[Path, Option(help="This party's bundle, from `fedsieve certs`.")]
+OwnModel = Annotated[str | None, Option(help="module:function, if the run had its own.")]
+Board = Annotated[bool | None, Option("--tensorboard", help="Write curves to OUT/tensorboard.")]
 RunFolder = Annotated[Path, Argument(metavar="DIR", help="A run's folder.")]
 
 
@@ -144,6 +146,7 @@ def run(
     public_weights: Public = None,
     attack: Attack = None,
     attackers: Annotated[int | None, Option(help="How many clients attack (default 1).")] = None,
+    tensorboard: Board = None,
     no_audit: NoAudit = False,
     resume: Resume = False,
     config: Config = None,
@@ -178,6 +181,7 @@ def server(
     seed: Seed = None,
     init: Init = None,
     public_weights: Public = None,
+    tensorboard: Board = None,
     no_audit: NoAudit = False,
     resume: Resume = False,
     config: Config = None,
@@ -299,7 +303,7 @@ def predict(
     ] = None,
     top: Annotated[int | None, Option(min=1, help="List each user's best items in --data.")] = None,
     label: Annotated[str | None, Option(help="The label column in --history.")] = None,
-    model: Annotated[str | None, Option(help="module:function, if the run had its own.")] = None,
+    model: OwnModel = None,
     task: Annotated[str | None, Option(help="module:Class, if the run had a Task.")] = None,
     reader: Reader = None,
     day_first: Annotated[
@@ -327,6 +331,19 @@ def predict(
     )
     count = predictor.write_top(data, out, top) if top else predictor.write(data, out, keep or ())
     typer.echo(f"Wrote {count} predictions to {out}")
+
+
+@app.command()
+def export(
+    folder: RunFolder,
+    out: Annotated[Path, Option(help="The .onnx file to write.")],
+    model: OwnModel = None,
+) -> None:
+    """Write a released model as ONNX, with its scaling inside, and check it in onnxruntime."""
+    from fedsieve import api
+
+    difference = api.export(folder, out, model=model)
+    typer.echo(f"Wrote {out}. In onnxruntime, its predictions differ by {difference:.1g} at most.")
 
 
 @app.command()

@@ -81,3 +81,12 @@ def _prefer_current_folder(module: list[str]) -> None:
             sys.modules[top] = package = module_from_spec(spec)
             if spec.loader:
                 spec.loader.exec_module(package)
+
+
+@contextmanager
+def needs_extra(name: str) -> Iterator[None]:
+    """For a block that imports what only this extra installs."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(f"{error}. In fedsieve's folder, run: pip install '.[{name}]'") from error

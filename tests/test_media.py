@@ -72,7 +72,7 @@ def test_a_file_that_does_not_fit_is_named(images, name, named):
 
 def test_images_train_and_are_predicted_by_file(images, tmp_path):
     run = InMemory(tmp_path, data=images, rounds=30, audit={"enabled": False})
-    assert (run.run().accuracy, run.parties.settings.model) == (1, "cnn")
+    assert (run.run().accuracy, run.parties.settings.model) == (1, "convnet")
     (tmp_path / "new").mkdir()
     stripes(1, 99, size=47).convert("RGB").save(tmp_path / "new" / "photo.JPG")
     Predictor(run.out).write(tmp_path / "new", tmp_path / "p.csv")

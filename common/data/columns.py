@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Callable
 from datetime import datetime
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -19,14 +20,16 @@ from fedsieve.common.data.kinds import unit_of
 from fedsieve.common.errors import InputError
 from fedsieve.common.settings import ColumnKind
 
-_WORD_BUCKETS = 2**12
+_WORD_BUCKETS, _PAIR_BUCKETS = 2**12, 2**14
+# Shorter texts, such as messages, gain nothing from pairs of words.
+_LONG_TEXT, _SURVEYED = 30, 500
 # The server has seen only some of the ids, so leave room for the rest to fall apart.
 _ROOM_PER_ID, _ID_BUCKETS = 16, (2**14, 2**18)
 _WORD = re.compile(r"\w+|[^\w\s]")
 # Chinese and Japanese have no spaces, so each of their characters stands for a word.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _PIECE = re.compile(rf"\d+|[^\W\d{_UNSPACED}]+|\S")
-_DAYS_IN_PERIODS = np.array([365.2425, 7, 1])
+DAYS_IN_PERIODS = np.array([365.2425, 7, 1])
 
 
 class Column(BaseModel, frozen=True):
@@ -37,6 +40,8 @@ class Column(BaseModel, frozen=True):
     """Words, ids and the categories that are not named are hashed to this many."""
     splits_words: bool = False
     """Whether a word such as 150p is cut into its digits and its letters."""
+    pairs_words: bool = False
+    """Whether each two neighbouring words are a feature too."""
     unit: str = ""
     """What its numbers are written with, such as kg or $."""
     knots: list[float] = []
@@ -61,6 +66,14 @@ class Column(BaseModel, frozen=True):
         if kind == "text":
             return cls(name=name, kind=kind, buckets=_WORD_BUCKETS, splits_words=True)
         return cls(name=name, kind=kind, unit=unit_of(name, data) if kind == "number" else "")
+
+    def paired_if_long(self, data: Dataset) -> Self:
+        texts = (
+            data[:: 1 + len(data) // _SURVEYED].present(self.name) if self.kind == "text" else []
+        )
+        if not texts or np.median([len(_PIECE.findall(text)) for text in texts]) <= _LONG_TEXT:
+            return self
+        return self.model_copy(update={"pairs_words": True, "buckets": _PAIR_BUCKETS})
 
     @property
     def width(self) -> int:
@@ -89,7 +102,7 @@ class Column(BaseModel, frozen=True):
             )[:, None]
         if self.kind == "date":
             days = self._parsed(data, cells, _days, "a date")[:, None]
-            angles = 2 * np.pi * days / _DAYS_IN_PERIODS
+            angles = 2 * np.pi * days / DAYS_IN_PERIODS
             return np.hstack([days, np.sin(angles).round(6), np.cos(angles).round(6)])
         if self.kind == "text":
             return self._flags(cells, each(self._words, []))
@@ -148,7 +161,9 @@ class Column(BaseModel, frozen=True):
     def _words(self, text: str) -> list[int]:
         """A number counts by its length, since one such as a telephone's rarely comes twice."""
         words = (_PIECE if self.splits_words else _WORD).findall(text.casefold())
-        return [_hash(f"{len(w)} digits" if w.isdigit() else w) % self.buckets for w in words]
+        words = [f"{len(word)} digits" if word.isdigit() else word for word in words]
+        pairs = map(" ".join, pairwise(words)) if self.pairs_words else ()
+        return [_hash(term) % self.buckets for term in (*words, *pairs)]
 
 
 def _days(cell: str) -> float:

@@ -125,6 +125,7 @@ def _merged_columns(profiles: Sequence[Schema], faulty: int) -> list[Column]:
                 categories=sorted(named),
                 buckets=buckets,
                 splits_words=kind == "text",
+                pairs_words=_usual(column.pairs_words for column in versions),
                 unit=_usual(column.unit for column in versions),
                 knots=merged_knots((column.knots for column in versions), faulty),
                 is_discrete=sum(column.is_discrete for column in versions) > faulty,

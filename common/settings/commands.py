@@ -158,6 +158,7 @@ class ServerSettings(AuditedSettings):
     class_weights: dict[str, PositiveFloat] = {}
     decision_threshold: Share | None = None
     """For two classes: the second is predicted above this probability. By default, it is chosen."""
+    tensorboard: bool = False
     strategy: str = "trusted-gradient"
     rule: RuleSettings = RuleSettings()
     network: NetworkSettings = NetworkSettings()

@@ -7,15 +7,14 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 from scipy.special import expit
 
-from fedsieve.common.membership.ranks import FEWEST_UNITS
 from fedsieve.common.scores import Floats, Mask
 
 IMBALANCED = 0.35
 """A class with a smaller share is rare."""
 _MAX_LOGIT = 30
 _CUTS = np.linspace(-8, 8, 161)
-# Cuts whose F1 is this near to the best are as good, as far as a holdout can tell.
-_AS_GOOD = 0.02
+# Cuts whose F1 is this near to the best are as good, and their middle is the safest.
+_AS_GOOD = 0.01
 _RIDGE = 0.5
 
 _Logit = Annotated[float, Field(ge=-_MAX_LOGIT, le=_MAX_LOGIT)]
@@ -69,16 +68,12 @@ class Advice(BaseModel):
             scale=scale,
             shift=shift,
             gain=max(0, round(loss(np.zeros(2)) - best.fun, 4)),
-            cuts=(
-                -_best_cut(-logits, ~is_second, 1 - chances),
-                _best_cut(logits, is_second, chances),
-            ),
+            cuts=(-_best_cut(-logits, 1 - chances), _best_cut(logits, chances)),
         )
 
 
-def _best_cut(logits: Floats, is_positive: Mask, chances: Floats) -> float:
-    """With too few positives to hide or to go by, each sample counts by its chance of being one."""
-    truth = is_positive if is_positive.sum() >= FEWEST_UNITS else chances
+def _best_cut(logits: Floats, chances: Floats) -> float:
+    """Each sample counts by its chance of being positive, which is far steadier than its label."""
     above = logits > _CUTS[:, None]
-    f1 = 2 * (above * truth).sum(axis=1) / (above.sum(axis=1) + truth.sum() + 1e-9)
-    return round(float(_CUTS[f1 >= f1.max() - _AS_GOOD].mean()), 1)
+    f1 = 2 * (above @ chances) / (above.sum(axis=1) + chances.sum() + 1e-9)
+    return round(float(_CUTS[f1 >= (1 - _AS_GOOD) * f1.max()].mean()), 1)

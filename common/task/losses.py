@@ -1,5 +1,6 @@
 """Per-sample losses, and the forms that a model's outputs may take."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -33,7 +34,7 @@ def converted(outputs: Any, convert: Callable[[Tensor], Tensor]) -> Any:
 
 def class_logits(outputs: Tensor) -> Tensor:
     """A single output is the second class's logit, against a first of zero."""
-    if outputs.numel() != len(outputs):
+    if math.prod(outputs.shape[1:]) != 1:
         return outputs
     return nn.functional.pad(outputs.reshape(-1, 1), (1, 0))
 

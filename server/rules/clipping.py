@@ -33,5 +33,6 @@ def size_weights(sizes: Floats, norms: Floats, trust: Floats, faulty: int) -> Fl
     weights = capped_sizes(sizes, faulty)
     if faulty:
         limit = np.sort(pulls := weights * norms)[:-faulty].sum() / faulty
-        weights = np.clip(np.median(weights), weights * shrinking(pulls, limit), weights)
+        floor = np.minimum(weights, np.median(weights))
+        weights = np.maximum(floor, weights * shrinking(pulls, limit))
     return np.asarray(weights * trust.sum() / (trust @ weights))

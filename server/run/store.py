@@ -34,6 +34,7 @@ _SETUP = "state/setup.safetensors"
 # Files may move between a run and its resumption: their content is compared instead.
 _FREE_TO_CHANGE: dict[str, Any] = {
     "network": True,
+    "tensorboard": True,
     "data": True,
     "device": True,
     "init": True,
