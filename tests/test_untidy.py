@@ -3,11 +3,14 @@
 import gzip
 import io
 import logging
+import zipfile
 from dataclasses import replace
 
 import numpy as np
 import openpyxl
 import pandas
+import pandas as pd
+import polars
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -258,3 +261,38 @@ def test_words_are_held_sparsely_and_read_as_if_dense(tmp_path):
     assert held.x.parts[0].values.size < 20 * len(data)
     np.testing.assert_array_equal(held.x[rows], few.x)
     np.testing.assert_array_equal(held.ids[rows], few.ids)
+
+
+@pytest.mark.parametrize("heading", ["Date of birth", "since"])
+def test_two_digit_years_of_old_dates_stay_in_the_past(tmp_path, heading):
+    days = pd.date_range("1945-01-01", "2005-01-01", periods=80, normalize=True)
+    features = []
+    for spelling in ("%d/%m/%y", "%Y-%m-%d"):
+        table = pd.DataFrame({heading: days.strftime(spelling), "label": ["a", "b"] * 40})
+        table.to_csv(tmp_path / "data.csv", index=False)
+        data = read_dataset(tmp_path / "data.csv")
+        features.append(np.asarray(Schema.fit(data, data.labels).features(data)))
+    np.testing.assert_allclose(*features, atol=1e-5)
+
+
+def test_an_ods_file_has_merged_cells_and_no_far_ones(tmp_path):
+    rows = [["ward", "age", "label"], *([f"w{i // 3}", 20 + i, "ab"[i % 2]] for i in range(12))]
+    table = pd.DataFrame(rows[1:], columns=rows[0]).set_index(["ward", "age"])
+    table.to_excel(path := tmp_path / "data.ods", merge_cells=True)
+    assert read_dataset(path).texts("ward").to_pylist() == [row[0] for row in rows[1:]]
+    with zipfile.ZipFile(path) as given, zipfile.ZipFile(far := tmp_path / "far.ods", "w") as copy:
+        stray = (
+            b'<table:table-row table:number-rows-repeated="900000"><table:table-cell/>'
+            b"</table:table-row><table:table-row><table:table-cell><text:p>x</text:p>"
+            b"</table:table-cell></table:table-row></table:table>"
+        )
+        for name in given.namelist():
+            copy.writestr(name, given.read(name).replace(b"</table:table>", stray))
+    with pytest.raises(InputError, match="reach to row 900014"):
+        read_dataset(far)
+
+
+def test_a_polars_frame_reads_as_its_file_does(tmp_path):
+    frame = polars.DataFrame({"age": [30 + i % 7 for i in range(40)], "label": ["a", "b"] * 20})
+    frame.write_csv(tmp_path / "data.csv")
+    assert api.check(frame).columns == api.check(tmp_path / "data.csv").columns

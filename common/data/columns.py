@@ -1,6 +1,7 @@
 """The kinds of column that a table may have, and the features that each becomes."""
 
 import re
+import time
 import zlib
 from collections.abc import Callable
 from datetime import datetime
@@ -30,6 +31,9 @@ _WORD = re.compile(r"\w+|[^\w\s]")
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _PIECE = re.compile(rf"\d+|[^\W\d{_UNSPACED}]+|\S")
 DAYS_IN_PERIODS = np.array([365.2425, 7, 1])
+# A two-digit year is read as within 50 years of today. Dates near both ends have wrapped round.
+_TURN, _NEAR_THE_TURN, _DAYS_IN_CENTURY = 50, 44, 36_525
+_BIRTH = re.compile(r"birth|born|\bdob\b|geburt|geboorte|naissance|nacimiento|nasc")
 
 
 class Column(BaseModel, frozen=True):
@@ -44,6 +48,8 @@ class Column(BaseModel, frozen=True):
     """Whether each two neighbouring words are a feature too."""
     unit: str = ""
     """What its numbers are written with, such as kg or $."""
+    is_past: bool = False
+    """Whether its dates, such as births, are all past. A two-digit year may have put one ahead."""
     knots: list[float] = []
     """For a number or a date: where the model `tabular` may bend."""
     is_discrete: bool = False
@@ -67,7 +73,13 @@ class Column(BaseModel, frozen=True):
             return cls(name=name, kind=kind, buckets=_WORD_BUCKETS, splits_words=True)
         return cls(name=name, kind=kind, unit=unit_of(name, data) if kind == "number" else "")
 
-    def paired_if_long(self, data: Dataset) -> Self:
+    def refined(self, data: Dataset) -> Self:
+        """With what only a closer look at its values shows."""
+        if self.kind == "date":
+            ahead = (self.encode(data, str)[:, 0] - _today()) / DAYS_IN_PERIODS[0]
+            wraps = (ahead < -_NEAR_THE_TURN).any() and (ahead > _NEAR_THE_TURN).any()
+            wraps &= not (np.abs(ahead) > _TURN + 1).any()
+            return self.model_copy(update={"is_past": bool(wraps or _BIRTH.search(self.name))})
         texts = (
             data[:: 1 + len(data) // _SURVEYED].present(self.name) if self.kind == "text" else []
         )
@@ -102,6 +114,7 @@ class Column(BaseModel, frozen=True):
             )[:, None]
         if self.kind == "date":
             days = self._parsed(data, cells, _days, "a date")[:, None]
+            days[self.is_past & (days > _today() + DAYS_IN_PERIODS[0])] -= _DAYS_IN_CENTURY
             angles = 2 * np.pi * days / DAYS_IN_PERIODS
             return np.hstack([days, np.sin(angles).round(6), np.cos(angles).round(6)])
         if self.kind == "text":
@@ -168,6 +181,10 @@ class Column(BaseModel, frozen=True):
 
 def _days(cell: str) -> float:
     return (datetime.fromisoformat(cell) - datetime(1970, 1, 1)).total_seconds() / 86_400
+
+
+def _today() -> float:
+    return time.time() // 86_400
 
 
 def _hash(text: str) -> int:

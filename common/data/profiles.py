@@ -126,6 +126,7 @@ def _merged_columns(profiles: Sequence[Schema], faulty: int) -> list[Column]:
                 buckets=buckets,
                 splits_words=kind == "text",
                 pairs_words=_usual(column.pairs_words for column in versions),
+                is_past=sum(column.is_past for column in versions) > faulty,
                 unit=_usual(column.unit for column in versions),
                 knots=merged_knots((column.knots for column in versions), faulty),
                 is_discrete=sum(column.is_discrete for column in versions) > faulty,

@@ -99,7 +99,7 @@ class Schema(BaseModel, frozen=True):
         classes = classes_of(data, settings.classes or labels, settings, fewest=1 if partial else 2)
         columns, user = _columns(data, settings, shared)
         if shared:
-            columns = [c.paired_if_long(data) for c in safe_columns(columns, user, data, settings)]
+            columns = [c.refined(data) for c in safe_columns(columns, user, data, settings)]
             if settings.model in ("auto", "factors") and _has_items(columns, user):
                 columns = [column for column in columns if column.name != user]
             for name in () if settings.classes else filter(is_identifying, classes):

@@ -4,7 +4,7 @@ import math
 from typing import Any, TypeVar
 
 from fedsieve.common.data.schema import Kind, Schema
-from fedsieve.common.settings import AuditedSettings, SchemaSettings, merged
+from fedsieve.common.settings import AuditedSettings, OptimizerSettings, SchemaSettings, merged
 
 T = TypeVar("T", bound=SchemaSettings)
 
@@ -34,7 +34,9 @@ _PRESETS: dict[Kind, dict[str, Any]] = {
         "optimizer": _adam(0.02, weight_decay=4e-5),
     },
 }
-_MOST_ROUNDS: dict[Kind, int] = {"table": 2000, "image": 3000, "audio": 3000}
+# Those models' inputs differ too much in scale for one step size.
+_FOR_SGD = {"table": {"model": "mlp"}, "image": {"model": "cnn"}, "audio": {"model": "cnn"}}
+_MOST_ROUNDS = {"tabular": 2000, "convnet": 3000}
 # For a table of so many features. More features can overfit in more ways.
 _SHRINKAGE, _USUAL_FEATURES = 0.014, 12
 # A squared error has no bound on its slope, so plain SGD at the usual rate would diverge.
@@ -56,14 +58,16 @@ def with_presets(settings: T, schema: Schema) -> T:
 
 
 def _for_auto(settings: SchemaSettings, schema: Schema) -> dict[str, Any]:
-    preset = _PRESETS[schema.kind]
-    if schema.kind == "table":
+    preset, optimizer = _PRESETS[schema.kind], getattr(settings, "optimizer", OptimizerSettings())
+    if optimizer.model_fields_set - {"schedule"} and optimizer.name.lower() == "sgd":
+        preset = _FOR_SGD.get(schema.kind, preset)
+    if preset["model"] == "tabular":
         shrinkage = _SHRINKAGE * (math.prod(schema.shape) / _USUAL_FEATURES) ** 0.25
         preset = merged(preset, {"training": {"shrinkage": round(shrinkage, 4)}})
     if not isinstance(settings, AuditedSettings):
         return preset
-    if schema.kind in _MOST_ROUNDS and "rounds" not in settings.model_fields_set:
-        preset = preset | {"rounds": _MOST_ROUNDS[schema.kind], "adapt_rounds": True}
+    if preset["model"] in _MOST_ROUNDS and "rounds" not in settings.model_fields_set:
+        preset = preset | {"rounds": _MOST_ROUNDS[preset["model"]], "adapt_rounds": True}
     if schema.kind == "table" and settings.remedy.name == "auto":
         preset = preset | {"remedy": {"allow_linear": True}}
     return preset

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
+from fedsieve.common.data.tables.opendocument import Range, extents_of
 from fedsieve.common.data.tables.sheet import Reading, Sheet, check_table, columns_of
 from fedsieve.common.errors import InputError
 
@@ -29,10 +30,11 @@ Rows = list[list[Any]]
 
 def read_workbook(path: Path, reading: Reading) -> Sheet:
     content, unsaved = _screened(path) if zipfile.is_zipfile(path) else (path.read_bytes(), [])
+    merged = _merged_in_ods(path) if path.suffix.lower() == ".ods" else {}
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
         sheets = {
-            about.name: _rows(book, about.name, has_merges=path.suffix.lower() != ".ods")
+            about.name: _rows(book, about.name, merged.get(about.name))
             for about in book.sheets_metadata
             if (about.typ, about.visible) == (SheetTypeEnum.WorkSheet, SheetVisibleEnum.Visible)
         }
@@ -59,14 +61,28 @@ def read_workbook(path: Path, reading: Reading) -> Sheet:
     return Sheet(columns_of(rows), np.arange(1, len(rows) + 1))
 
 
-def _rows(book: CalamineWorkbook, title: str, *, has_merges: bool) -> Rows:
+def _rows(book: CalamineWorkbook, title: str, merged: list[Range] | None) -> Rows:
     """A cell that is merged over several rows holds for each of them."""
-    sheet = book.get_sheet_by_name(title, load_merged_cells=has_merges)
+    sheet = book.get_sheet_by_name(title, load_merged_cells=merged is None)
     rows: Rows = sheet.to_python(skip_empty_area=False)
-    for (top, left), (bottom, right) in (has_merges and sheet.merged_cell_ranges) or ():
+    for (top, left), (bottom, right) in (
+        sheet.merged_cell_ranges if merged is None else merged
+    ) or ():
         for row in rows[top + 1 : bottom + 1] if left == right < len(rows[0]) else ():
             row[left] = rows[top][left]
     return rows
+
+
+def _merged_in_ods(path: Path) -> dict[str, list[Range]]:
+    with zipfile.ZipFile(path) as given:
+        extents = extents_of(given.read("content.xml"))
+    for title, extent in extents.items():
+        if extent.rows * extent.columns > _FREE_AREA + _AREA_PER_CELL * extent.cells:
+            raise InputError(
+                f"{path}, sheet {title}: its cells reach to row {extent.rows} and column "
+                f"{extent.columns}, far from its table. Delete the stray ones."
+            )
+    return {title: extent.merged for title, extent in extents.items()}
 
 
 def _screened(path: Path) -> tuple[bytes, list[tuple[bytes, bytes]]]:
