@@ -66,10 +66,11 @@ class FoldLearner:
         if limit := whole.treatment.clip:
             squares = [(a.inputs.square().sum(2) + 1) * b.square().sum(2) for a, b in layers]
             weights *= (limit / torch.stack(squares).sum(0).sqrt()).clamp(max=1)
+        decays = losses.new_tensor([whole.decay(work, loss) for loss in losses.mean(1).tolist()])
         pieces: list[Tensor] = []
         for linear, slope in layers:
             weighed = slope * weights[:, :, None]
-            shrunk = linear.weight.baddbmm_(weighed.mT, linear.inputs, beta=work.shrinkage)
+            shrunk = linear.weight.mul_(decays[:, None, None]).baddbmm_(weighed.mT, linear.inputs)
             pieces += shrunk.flatten(1), weighed.sum(dim=1)
         return torch.cat(pieces, dim=1).flatten()
 

@@ -26,6 +26,8 @@ from fedsieve.common.task.losses import Loss, usual_loss
 from fedsieve.common.task.privacy import check_bound, clipped_sum, noised, poisson_batch
 
 _NORMS = 15
+# That is the loss where half of a standardised number's variance is left.
+_NOISY_DECAY, _NOISY_LOSS = 5, 0.25
 
 
 class Assignment(PrivateRecipe):
@@ -111,7 +113,7 @@ class Learner:
                 gradients = (
                     self._private(work) if work.noise_multiplier else self._plain(work, step)
                 )
-                gradients = shrunk(gradients, parameters, work.shrinkage)
+                gradients = shrunk(gradients, parameters, self.decay(work, self.loss))
                 flat = flatten(gradients, self.flat.dtype)
                 if stop_at and total is None:
                     enough = stop_at * float(flat.norm())
@@ -144,6 +146,12 @@ class Learner:
         if self._weights is None:
             return weights
         return weights * torch.from_numpy(self._weights[rows]).to(weights)
+
+    def decay(self, work: Assignment, loss: float | None) -> float:
+        """The better a number can be predicted, the less noise there is to overfit."""
+        if loss is None or self.samples.y.dtype.kind != "f":
+            return work.shrinkage
+        return work.shrinkage * _NOISY_DECAY * min(1, abs(loss) / _NOISY_LOSS) ** 2
 
     def usual_norm(self) -> float | None:
         """The median length of one sample's gradient. None if gradients cannot be clipped."""

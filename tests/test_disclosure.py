@@ -194,6 +194,7 @@ def test_a_server_draws_a_secret_keeps_it_and_never_hands_it_out(tmp_path):
         shadow=shadow,
         test=test,
         seed=seed,
+        model="mlp",
         clients=4,
         rounds=20,
         audit={"cycles": 1, "folds": False},

@@ -100,7 +100,7 @@ def test_no_audit_releases_the_model_that_an_audit_would_have_judged(tmp_path):
     data = save_blobs(tmp_path / "data.npz", 15_000)
     audited, skipped = (
         InMemory(tmp_path, out=tmp_path / str(i), data=data, model="linear", rounds=5, audit=audit)
-        for i, audit in enumerate([{}, {"enabled": False}])
+        for i, audit in enumerate([{"plant": 0.5}, {"plant": 0.5, "enabled": False}])
     )
     assert (audited.run().verdict, skipped.run().verdict) == ("passed", "skipped")
     np.testing.assert_equal(

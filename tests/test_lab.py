@@ -31,7 +31,9 @@ def digits(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trial(digits):
     rules = ["sieve", "mean", "rank"]
-    bench = Bench.read(LabSettings(**digits, rules=rules, clients=10, attackers=3, rounds=50))
+    bench = Bench.read(
+        LabSettings(**digits, model="mlp", rules=rules, clients=10, attackers=3, rounds=50)
+    )
 
     def run(rule, attack, partition="dirichlet:1"):
         return bench.run(Trial(rule=rule, attack=attack, partition=partition, seed=0))
@@ -173,6 +175,7 @@ def test_an_attack_and_a_rule_of_ones_own_in_real_processes(tmp_path):
         "--config",
         tmp_path / "run.toml",
         *flags,
+        "--model=mlp",
         "--no-audit",
         "--out",
         tmp_path / "out",

@@ -42,7 +42,7 @@ def test_no_sample_hash_or_score_leaves_a_client(tmp_path, monkeypatch):
     assert len(run.run(MemoryGrid(dict.fromkeys(apps, Tapped()))).audits) == 2
     for kind, reply in sent:
         layout = {key: set(record) for key, record in reply.content.items()}
-        gradient = {"arrays": {"gradient"}, "metrics": {"num-examples"}}
+        gradient = {"arrays": {"gradient"}, "metrics": {"num-examples", "train-loss"}}
         assert layout in ([gradient] if kind == "train" else [{"note": {"json"}}, {}])
 
     wire = b"".join(message_to_proto(reply).SerializeToString() for _, reply in sent)

@@ -47,6 +47,7 @@ TUNED = {
     "caravan": shipped("ISLP/data/Caravan.csv", "Purchase"),
     "phishing": shipped("river/datasets/phishing.csv.gz", "is_phishing"),
     "boston": shipped("ISLP/data/Boston.csv", "medv"),
+    "approval": shipped("river/datasets/trump_approval.csv.gz", "five_thirty_eight"),
 }
 FRESH = {
     "heart": shared("heart/*.data", positive=lambda y: y > 0),
@@ -56,9 +57,10 @@ FRESH = {
     "college": shipped("ISLP/data/College.csv", "Private"),
     "texas": shipped("plotnine/data/txhousing.csv", "median", "volume", "date"),
     "segments": shipped("river/datasets/segment.csv.zip", "category"),
-    "approval": shipped("river/datasets/trump_approval.csv.gz", "five_thirty_eight"),
+    "seats": shipped("ISLP/data/Carseats.csv", "Sales"),
+    "credit": shipped("ISLP/data/Credit.csv", "Balance"),
     "visits": shipped("statsmodels/datasets/randhie/randhie.csv", "mdvis"),
     "marriage": shipped("statsmodels/datasets/fair/fair.csv", "rate_marriage", "affairs"),
 }
 NUMBERS = {"diabetes", "diamonds", "bikeshare", "wage", "boston"}
-NUMBERS |= {"texas", "approval", "visits", "marriage"}
+NUMBERS |= {"texas", "approval", "visits", "marriage", "seats", "credit"}
