@@ -16,6 +16,7 @@ from fedsieve.common.protocol.notes import Assessment, ClientReport, Shifts, Val
 from fedsieve.common.protocol.weights import FlatModel
 from fedsieve.common.scores import Mask
 from fedsieve.common.storage.files import Arrays
+from fedsieve.common.task import Task
 from fedsieve.common.task.building import build_model
 from fedsieve.common.task.built_in import deciding
 from fedsieve.common.task.decision import Advice
@@ -54,8 +55,12 @@ def assess(client: Participant, note: Assessment, arrays: Arrays) -> ClientRepor
         told = quality.model_copy(update={"recall": {n: quality.recall[n] for n in common}})
     else:
         told = None
-    norm = _usual_norm(client) if note.wants_norm else None
-    return ClientReport(counts=counts, quality=told, gradient_norm=norm)
+    report = ClientReport(counts=counts, quality=told)
+    if note.wants_norm:
+        report.gradient_norm = _usual_norm(client, learner.task, client.frozen)
+    if note.wants_linear_norm:
+        report.linear_norm = _usual_norm(client, client.task_and_model(is_linear=True)[0], {})
+    return report
 
 
 def validate(client: Participant, note: Assessment, arrays: Arrays) -> Validation:
@@ -111,8 +116,7 @@ def _unseen(
     return ((model, ledger.own[rows]) for rows, model in pairs if rows.any())
 
 
-def _usual_norm(client: Participant) -> float | None:
-    learner = client.learner
-    model = build_model(learner.task, "norm", device=client.settings.device)
-    FlatModel(model).load(client.frozen)
-    return Learner(model, learner.samples, name=learner.name, task=learner.task).usual_norm()
+def _usual_norm(client: Participant, task: Task, frozen: Arrays) -> float | None:
+    learner, model = client.learner, build_model(task, "norm", device=client.settings.device)
+    FlatModel(model).load(frozen)
+    return Learner(model, learner.samples, name=learner.name, task=task).usual_norm()

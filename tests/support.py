@@ -195,7 +195,7 @@ def leaky(folder, *, audit=None, **settings):
     defaults = {
         "data": save_blobs(folder / "data.npz", 1500, noise=0.6),
         "clients": 4,
-        "model": "mlp",
+        "model": "auto" if "task" in settings else "mlp",
         "rounds": 120,
         "training": {"batch_size": 128, "momentum": 0.5},
         "optimizer": {"name": "adam", "learning_rate": 0.02},

@@ -86,7 +86,9 @@ def test_no_honest_client_is_dropped_for_nothing(trial):
 
 
 def test_classes_that_one_client_each_holds_are_learned(digits):
-    bench = Bench.read(LabSettings(**digits, rules=["sieve", "mean"], clients=10, attackers=2))
+    bench = Bench.read(
+        LabSettings(**digits, model="mlp", rules=["sieve", "mean"], clients=10, attackers=2)
+    )
     sieved, plain = (
         bench.run(Trial(rule=rule, attack="none", partition="label", seed=0)).accuracy
         for rule in bench.rules

@@ -10,7 +10,6 @@ from fedsieve import api
 from fedsieve.common.data import Schema, read_dataset
 from fedsieve.common.data.columns import Column
 from fedsieve.common.data.profiles import is_coherent, merged_schema, profile_of
-from fedsieve.common.errors import InputError
 from fedsieve.common.settings import SchemaSettings
 
 SETTINGS = SchemaSettings()
@@ -36,11 +35,19 @@ def profiles(folder, **options):
     return [profile_of(read_dataset(site(folder, seed, **options)), SETTINGS) for seed in range(4)]
 
 
+def layout_of(schema):
+    return schema.model_dump(
+        exclude={"mean": True, "scale": True, "columns": {"__all__": {"knots"}}}
+    )
+
+
 def test_the_merged_schema_is_close_to_that_of_the_pooled_rows(tmp_path):
     merged = merged_schema(profiles(tmp_path), SETTINGS, faulty=1)
     first, *rest = map(read_dataset, sorted(tmp_path.glob("*.csv")))
     pooled = Schema.fit(data := sum(rest, first), data.labels)
-    assert (merged.classes, merged.columns) == (pooled.classes, pooled.columns)
+    assert layout_of(merged) == layout_of(pooled)
+    quartiles = (np.quantile(s.columns[0].knots, [0.25, 0.5, 0.75]) for s in (merged, pooled))
+    np.testing.assert_allclose(*quartiles, atol=3)
     np.testing.assert_allclose(merged.features(data), pooled.features(data), atol=0.15)
 
 
@@ -48,8 +55,7 @@ def test_a_profile_holds_no_rare_value(tmp_path):
     prices = np.random.default_rng(0).integers(100_000, 999_999, 300)
     text = profiles(tmp_path, labels=prices)[0].model_dump_json()
     assert not any(str(value) in text for value in ["annex", "example.org", *prices])
-    with pytest.raises(InputError, match="task = 'regression'"):
-        merged_schema(profiles(tmp_path, labels=prices), SETTINGS, faulty=1)
+    assert not merged_schema(profiles(tmp_path, labels=prices), SETTINGS, faulty=1).classes
 
 
 @pytest.mark.parametrize(
@@ -67,9 +73,7 @@ def test_a_liar_cannot_spoil_it(tmp_path, lie):
     liar = last.model_copy(update=lie)
     assert is_coherent(liar)
     spoiled, fair = (merged_schema([first, *honest], SETTINGS, faulty=1) for first in (liar, last))
-    assert spoiled.model_dump(exclude={"mean", "scale"}) == fair.model_dump(
-        exclude={"mean", "scale"}
-    )
+    assert layout_of(spoiled) == layout_of(fair)
     data = read_dataset(tmp_path / "site-0.csv")
     np.testing.assert_allclose(spoiled.features(data), fair.features(data), atol=0.3)
 

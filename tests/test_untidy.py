@@ -278,7 +278,7 @@ def test_two_digit_years_of_old_dates_stay_in_the_past(tmp_path, heading):
 def test_an_ods_file_has_merged_cells_and_no_far_ones(tmp_path):
     rows = [["ward", "age", "label"], *([f"w{i // 3}", 20 + i, "ab"[i % 2]] for i in range(12))]
     table = pd.DataFrame(rows[1:], columns=rows[0]).set_index(["ward", "age"])
-    table.to_excel(path := tmp_path / "data.ods", merge_cells=True)
+    table.to_excel(path := tmp_path / "data.ods", engine="odf")
     assert read_dataset(path).texts("ward").to_pylist() == [row[0] for row in rows[1:]]
     with zipfile.ZipFile(path) as given, zipfile.ZipFile(far := tmp_path / "far.ods", "w") as copy:
         stray = (

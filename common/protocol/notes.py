@@ -18,6 +18,7 @@ VERSION = version("fedsieve")
 _MOST_HELD_OUT = 1000
 
 Count = Annotated[int, Field(ge=0, lt=2**40)]
+_Norm = Annotated[float, Field(ge=1e-9, le=1e9)]
 ClientScore = Literal["ratio", "difference"]
 CLIENT_SCORES = {"ratio": likelihood_ratio, "difference": distribution_error}
 
@@ -112,6 +113,7 @@ class Assessment(Scoring):
 
     cycle: NonNegativeInt
     wants_norm: bool = False
+    wants_linear_norm: bool = False
     decision: Decision = Decision()
 
 
@@ -137,8 +139,10 @@ class ClientReport(BaseModel):
 
     counts: RankCounts | None = None
     quality: Quality | None = None
-    gradient_norm: float | None = Field(None, ge=1e-9, le=1e9)
+    gradient_norm: _Norm | None = None
     """The usual length of one sample's gradient in a new model, if gradients can be clipped."""
+    linear_norm: _Norm | None = None
+    """Likewise for `linear`."""
 
 
 class Checkpoint(BaseModel):

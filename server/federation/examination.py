@@ -76,9 +76,12 @@ class Examination:
             )
         self._restore_class_rates()
         self._decide()
-        reports = self._ask(
-            ASSESS, ClientReport, wants_norm=context.is_automatic and not progress.cycle
-        )
+        wants_norm = context.is_automatic and not progress.cycle
+        wanted = {
+            "wants_norm": wants_norm,
+            "wants_linear_norm": wants_norm and context.may_be_linear,
+        }
+        reports = self._ask(ASSESS, ClientReport, **wanted)
         pooled = self._pooled_quality(reports)
         if not progress.cycle:
             self._note_first_findings(reports, pooled)
@@ -164,9 +167,8 @@ class Examination:
         self, reports: dict[str, ClientReport], pooled: Quality | None
     ) -> None:
         progress, classes = self.context.progress, self.context.holdings.schema.classes
-        norms = [report.gradient_norm for report in reports.values() if report.gradient_norm]
-        if 2 * len(norms) > len(reports):
-            progress.gradient_norm = float(np.median(norms))
+        progress.gradient_norm = _usual([report.gradient_norm for report in reports.values()])
+        progress.linear_norm = _usual([report.linear_norm for report in reports.values()])
         if pooled and classes and pooled.risk.keys() >= set(classes):
             rates = np.array([pooled.risk[name] for name in classes]) + 1e-9
             progress.class_rates = (rates / rates.sum()).tolist()
@@ -194,6 +196,11 @@ class Examination:
         )
         report.holders_left_out = sorted(self.unheard.difference(left_out))
         return report
+
+
+def _usual(norms: list[float | None]) -> float | None:
+    given = list(filter(None, norms))
+    return float(np.median(given)) if 2 * len(given) > len(norms) else None
 
 
 def auditor_for(context: RunContext, cycle: Cycle, shadow: Shadow) -> Auditor:

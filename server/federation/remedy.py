@@ -67,7 +67,7 @@ def _with_noise(
 
     One unit moves them by about that spread ÷ the remedy's `noise` in all. That sets the step size.
     """
-    norm = progress.gradient_norm
+    norm = (progress.remedy.is_linear and progress.linear_norm) or progress.gradient_norm
     assert norm
     spread = (_NOISE_IN_NUMBERS if is_number else _NOISE_IN_LOGITS) / norm
     clip = _NUMBERS_CLIP * norm if is_number else min(1, norm / 2)

@@ -153,9 +153,10 @@ class Progress(BaseModel):
     stop_at: int | None = None
     """The round after which the first cycle's holdouts fared worse, if they did."""
     gradient_norm: float | None = None
+    linear_norm: float | None = None
     class_rates: list[float] = []
     classes_are_shared: bool = False
-    """These three are from the first audit. Shared classes have about the same rates everywhere."""
+    """These four are from the first audit. Shared classes have about the same rates everywhere."""
     tallies: dict[str, Tally] = {}
     cycle_tallies: dict[str, Tally] = {}
     unchanged_rounds: int = 0

@@ -50,4 +50,4 @@ def _placed(
 
 
 def _count(element: ElementTree.Element, name: str) -> int:
-    return int(element.get(f"{_TABLE}number-{name}", 1))
+    return max(1, int(element.get(f"{_TABLE}number-{name}", 1)))

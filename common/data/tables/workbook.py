@@ -30,7 +30,7 @@ Rows = list[list[Any]]
 
 def read_workbook(path: Path, reading: Reading) -> Sheet:
     content, unsaved = _screened(path) if zipfile.is_zipfile(path) else (path.read_bytes(), [])
-    merged = _merged_in_ods(path) if path.suffix.lower() == ".ods" else {}
+    merged = _merged_in_ods(path) if zipfile.is_zipfile(path) else {}
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
         sheets = {
@@ -69,13 +69,17 @@ def _rows(book: CalamineWorkbook, title: str, merged: list[Range] | None) -> Row
         sheet.merged_cell_ranges if merged is None else merged
     ) or ():
         for row in rows[top + 1 : bottom + 1] if left == right < len(rows[0]) else ():
+            if row[left] != "":  # pandas writes spans that are too long
+                break
             row[left] = rows[top][left]
     return rows
 
 
 def _merged_in_ods(path: Path) -> dict[str, list[Range]]:
     with zipfile.ZipFile(path) as given:
-        extents = extents_of(given.read("content.xml"))
+        extents = (
+            extents_of(given.read(name)) if (name := "content.xml") in given.namelist() else {}
+        )
     for title, extent in extents.items():
         if extent.rows * extent.columns > _FREE_AREA + _AREA_PER_CELL * extent.cells:
             raise InputError(
