@@ -20,6 +20,8 @@ from fedsieve.server.run.records import Progress
 _WARM_UP = 0.2
 # How far the noise moves a model's outputs, in logits or in a number's standard deviations.
 _NOISE_IN_LOGITS, _NOISE_IN_NUMBERS = 0.5, 0.05
+# Little data needs much noise, and weights must then be larger to fit more than the class means.
+_LINEAR_SPREAD = 1.6
 # For a number, in usual gradient lengths. Clipping most errors would fit the median, not the mean.
 _NUMBERS_CLIP, _NUMBERS_LENGTH = 4, 1.5
 _FEWEST_ROUNDS, _LONGEST_STEP = 100, 60
@@ -70,6 +72,7 @@ def _with_noise(
     norm = (progress.remedy.is_linear and progress.linear_norm) or progress.gradient_norm
     assert norm
     spread = (_NOISE_IN_NUMBERS if is_number else _NOISE_IN_LOGITS) / norm
+    spread *= _LINEAR_SPREAD if progress.remedy.is_linear and not is_number else 1
     clip = _NUMBERS_CLIP * norm if is_number else min(1, norm / 2)
     length = _NUMBERS_LENGTH * norm if is_number else clip
     reach = progress.units / progress.remedy.noise
