@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 _TEST_SHARE, _MAX_TEST = 0.15, 10_000
 _SHADOW_SHARE, _MAX_SHADOW = 0.35, 6_000
-_DELIBERATE_OVERLAP = 0.1
+_DELIBERATE_OVERLAP, _FEWEST_UNITS = 0.1, 20
 _SHADOW_SETTINGS = {
     *("membership", "plant", "sealed", "references", "sampling", "reference_rows", "draws"),
     *("score", "error", "targets", "admit", "folds"),
@@ -106,11 +106,14 @@ def share_out(settings: RunSettings, out: Path | None = None, *, as_files: bool 
             settings.seed, "secret", hashlib.sha512(samples.ids.tobytes()).hexdigest()
         )
     keep_all = len(files) > 1 and not shadow and setup.is_discreet
-    wanted = (not test and not keep_all), (not shadow and not keep_all)
+    # With so few possible rows, equal ones are different people, and make no shadow set.
+    is_coarse = not provisional.user and len(samples.units) < _FEWEST_UNITS and setup.is_discreet
+    wanted = (not test and not keep_all), (not shadow and not keep_all and not is_coarse)
     if settings.time and not wanted[0]:
         raise InputError("`time` chooses the test data, but this run sets none aside")
     times = _times(data, settings.time) if settings.time else None
-    for_test, for_shadow, place = _set_aside(settings, samples, provisional, times, *wanted)
+    apart = replace(samples, ids=np.arange(len(samples))) if is_coarse else samples
+    for_test, for_shadow, place = _set_aside(settings, apart, provisional, times, *wanted)
     own = ~for_test & ~for_shadow
     if shadow:
         held = np.isin(provisional.encode(shadow).keys, samples.keys[own])
@@ -195,7 +198,7 @@ def _set_aside(
         for_test = _places(records, generator(settings.seed, "test"), times, count) < count
         place, tests = _places(units, generator(settings.seed, "split"), None, 0), 0
     aside = tests + shadow * min(int(_SHADOW_SHARE * len(units)), _MAX_SHADOW)
-    if len(units) - aside < settings.clients or ((test or shadow) and len(units) < 20):
+    if len(units) - aside < settings.clients or ((test or shadow) and len(units) < _FEWEST_UNITS):
         raise InputError(
             f"the data has {len(units)} different {'users' if schema.user else 'samples'}: too few "
             f"for {settings.clients} clients and the server"

@@ -17,6 +17,7 @@ import pytest
 import xlwt
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import InMemory
 
 from fedsieve import api
 from fedsieve.common.data import Schema, read_dataset, write_npz
@@ -296,3 +297,10 @@ def test_a_polars_frame_reads_as_its_file_does(tmp_path):
     frame = polars.DataFrame({"age": [30 + i % 7 for i in range(40)], "label": ["a", "b"] * 20})
     frame.write_csv(tmp_path / "data.csv")
     assert api.check(frame).columns == api.check(tmp_path / "data.csv").columns
+
+
+def test_a_table_with_few_possible_rows_is_shared_out_and_learned(tmp_path):
+    rows = [f"{('很好', '太差')[i % 2]}\uff0c第{i}次购买,{i % 2}" for i in range(300)]
+    (data := tmp_path / "data.csv").write_text("\n".join(["text,label", *rows]), "utf-8")
+    summary = InMemory(tmp_path, data=data, clients=3, rounds=30, audit={"enabled": False}).run()
+    assert (summary.accuracy, sum(c.samples for c in summary.clients.values())) == (1, 255)
