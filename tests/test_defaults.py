@@ -92,7 +92,7 @@ def test_no_claim_outweighs_all_the_others(honest, claim):
     weights = size_weights(np.array([*honest, claim], dtype=float), ones, ones, 1)
     assert weights[-1] <= weights[:-1].sum() * (1 + 1e-9)
     alike = size_weights(np.append(ones[1:] * honest[0], claim), ones, ones, 1)
-    assert alike[-1] <= 1.5 * alike[0] * (1 + 1e-9)
+    assert alike[-1] <= alike[0]
 
 
 def test_small_clients_do_not_drown_a_large_one(tmp_path):

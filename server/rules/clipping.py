@@ -5,6 +5,9 @@ import numpy as np
 from fedsieve.common.robust import capped_sizes
 from fedsieve.common.scores import Floats, Mask
 
+# Between sizes this near, equal weights cost little, and serve the smaller sites better.
+_ALIKE = 3
+
 
 def norm_limit(norms: Floats, faulty: int) -> float:
     """The next norm after the ⌊2f(n − f)/n⌋ longest. They are at least f, as n > 2f."""
@@ -31,6 +34,8 @@ def size_weights(sizes: Floats, norms: Floats, trust: Floats, faulty: int) -> Fl
     No claim lets `faulty` clients pull harder than all the others together.
     """
     weights = capped_sizes(sizes, faulty)
+    if weights.max() <= _ALIKE * weights.min():
+        return np.ones(len(sizes))
     if faulty:
         limit = np.sort(pulls := weights * norms)[:-faulty].sum() / faulty
         floor = np.minimum(weights, np.median(weights))
