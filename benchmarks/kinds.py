@@ -27,9 +27,10 @@ EXAMPLES = Path(__file__).parents[1] / "examples" / "kinds"
 def centrally(settings: RunSettings) -> dict[str, float]:
     """The same model, samples and steps, with one learner that takes all the clients' batches."""
     parties = share_out(settings)
-    held, method = parties.holdings, parties.settings.method(0)
+    held = parties.holdings
     planted = held.shadow.samples_of(held.shadow.member)
     samples = reduce(operator.add, map(held.schema.encode, parties.clients.values()), planted)
+    method = parties.settings.method(0, samples=len(samples))
     batch = {"batch_size": method.recipe.batch_size * settings.clients}
     method = method.model_copy(update={"recipe": method.recipe.model_copy(update=batch)})
     task = task_for(held.schema, method.model)
