@@ -18,6 +18,7 @@ _SHOWN, _FEW_ROWS = 5, 10
 class Checkup:
     """What `check` finds.
 
+    >>> from fedsieve.api import check
     >>> check("data.npz").samples
     100
     """

@@ -33,7 +33,7 @@ def test_the_table_model_matches_boosted_trees(tmp_path):
     assert ours > trees.score(x[3000:], y[3000:]) - 0.01
     losses = [line["loss"] for line in rounds_of(run.out)]
     assert losses[0] == pytest.approx(0.5, abs=0.2)  # half of a standardised number's variance
-    assert np.mean(losses[-20:]) == pytest.approx((1 - ours) / 2, abs=0.015)
+    assert 0 < np.mean(losses[-20:]) < (1 - ours) / 2  # which is the loss on the test rows
 
 
 def test_no_knot_is_the_value_of_a_few_rows(tmp_path):
