@@ -105,7 +105,8 @@ def test_a_linear_model_that_passes_is_not_released_where_the_hidden_layer_is_ne
     for seed, path in enumerate(paths):
         x = np.random.default_rng(seed).normal(size=(400, 12)).astype(np.float32)
         np.savez(path, x=x, y=np.abs(x[:, 0]) > 0.7)
-    run = InMemory(tmp_path, data=paths[:4], audit={"cycles": 5}, **MEMORISING)
+    given = {"model": "mlp", "remedy": {"allow_linear": True}, "audit": {"cycles": 5}}
+    run = InMemory(tmp_path, data=paths[:4], **given, **MEMORISING)
     summary = run.run()
     assert any(audit.remedy.is_linear and audit.verdict == "passed" for audit in summary.audits)
     assert (summary.verdict, summary.audits[-1].remedy.is_linear) == ("passed", False)
