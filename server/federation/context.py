@@ -94,7 +94,16 @@ class RunContext:
         can_balance = self.adjustable_bias(model) is not None
         method = method_for(self.settings, self.holdings, progress, can_balance=can_balance)
         settings = self.settings.without(len(progress.remedy.left_out))
-        return Training(settings, self.holdings, method, task, model, self.run, progress.cycle)
+        return Training(
+            settings,
+            self.holdings,
+            method,
+            task,
+            model,
+            self.run,
+            progress.cycle,
+            progress.usual_size,
+        )
 
 
 def mostly_unheard(tallies: dict[str, Tally], names: list[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,6 +27,7 @@ from fedsieve.common.task.recommender import RecommenderTask
 from fedsieve.server.federation.roster import Roster
 from fedsieve.server.federation.stopping import EarlyStopping
 from fedsieve.server.grids.base import is_absence
+from fedsieve.server.rules.constants import SieveConstants
 from fedsieve.server.rules.named import build_rule
 from fedsieve.server.run.holdings import Holdings
 from fedsieve.server.run.records import RoundLine
@@ -34,6 +36,7 @@ from fedsieve.server.strategy.trusted_gradient import TrustedGradient
 log = logging.getLogger(__name__)
 
 _EVALUATIONS = 25
+_CHANCE_MARGIN = 2
 _DRAWS_SPAN = 0.2
 """The share of the rounds, at the end, over which the draws of θ₀ are spread."""
 
@@ -49,6 +52,7 @@ class Training:
     model: nn.Module
     run: str
     cycle: int
+    usual_size: int = 0
     folds: Sequence[int] = ()
     """For fold models, their numbers. Several are one ModuleList."""
     fold_count: int = 4
@@ -57,6 +61,21 @@ class Training:
     def fold_keys(self) -> dict[str, Any]:
         """As an `Assignment` has them."""
         return {"folds": list(self.folds), "fold_count": self.fold_count} if self.folds else {}
+
+    @property
+    def constants(self) -> SieveConstants:
+        """Where each sample's gradient is clipped, noise hides them alike only if sizes tell.
+
+        Chance then also gives a gradient a known length, however well the others are fitted. Only
+        a linear model allows that much: there, a short pull cannot go far.
+        """
+        constants, clip = SieveConstants(), self.method.treatment.clip
+        if clip and not self.holdings.schema.user:  # or sizes count records, and not users
+            constants = replace(constants, alike_sizes=1)
+        if clip and self.usual_size and self.method.model == "linear":
+            by_chance = clip * math.sqrt(max(1, len(self.folds)) / self.usual_size)
+            constants = replace(constants, chance_norm=_CHANCE_MARGIN * by_chance)
+        return constants
 
 
 class Cycle(ABC):
@@ -134,7 +153,9 @@ class GradientCycle(Cycle):
         self._strategy = kind(
             self.model,
             optimizer,
-            rule=build_rule(settings.rule, clients=asked, faulty=settings.faulty),
+            rule=build_rule(
+                settings.rule, clients=asked, faulty=settings.faulty, constants=training.constants
+            ),
             schedule=schedule,
             recipe=method.recipe,
             anchor=training.holdings.anchor if len(folds) < 2 else None,

@@ -5,9 +5,6 @@ import numpy as np
 from fedsieve.common.robust import capped_sizes
 from fedsieve.common.scores import Floats, Mask
 
-# Between sizes this near, equal weights cost little, and serve the smaller sites better.
-_ALIKE = 3
-
 
 def norm_limit(norms: Floats, faulty: int) -> float:
     """The next norm after the ⌊2f(n − f)/n⌋ longest. They are at least f, as n > 2f."""
@@ -28,13 +25,13 @@ def deviations_of(products: Floats, scales: Floats, trust: Mask | Floats) -> Flo
     return np.sqrt(np.maximum(squares, 0))
 
 
-def size_weights(sizes: Floats, norms: Floats, trust: Floats, faulty: int) -> Floats:
-    """Weights that follow the claimed sizes, and average 1.
+def size_weights(sizes: Floats, norms: Floats, trust: Floats, faulty: int, alike: float) -> Floats:
+    """Weights that average 1, and follow the claimed sizes unless those lie within `alike` times.
 
     No claim lets `faulty` clients pull harder than all the others together.
     """
     weights = capped_sizes(sizes, faulty)
-    if weights.max() <= _ALIKE * weights.min():
+    if weights.max() <= alike * weights.min():
         return np.ones(len(sizes))
     if faulty:
         limit = np.sort(pulls := weights * norms)[:-faulty].sum() / faulty

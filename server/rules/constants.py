@@ -25,6 +25,10 @@ class SieveConstants:
     """The share of a client's suspicion that is kept from one round to the next."""
     outlier_norm: float = 2.5
     """A gradient that is this many times its bound is at level 1 at once."""
+    chance_norm: float = 0
+    """A length that any honest gradient may have. No bound on norms or gains falls below it."""
+    alike_sizes: float = 3
+    """Clients count alike while their sizes lie within this factor. That serves the smaller."""
 
     gain_memory: float = 0.9
     """The share of a client's past gains along the steps that is kept each round."""

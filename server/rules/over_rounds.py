@@ -144,6 +144,9 @@ def _beyond(
     """How far each client's lead lies below, and above, that of any mix of classes: (2, n)."""
     spread = 2 * middle(np.abs(leads - middle(leads))) + constants.min_gain_spread * steps
     spread *= max(1, constants.clients_for_a_spread / len(leads))
+    # A gradient of that length may gain so much along any steps.
+    by_chance = constants.chance_norm * np.sqrt(np.abs(steps) / (1 - constants.gain_memory))
+    spread = np.maximum(spread, by_chance)
     possible = now.shares * class_leads[now.held, None]
     beyond = [possible.min(axis=0, initial=0) - leads, leads - possible.max(axis=0, initial=0)]
     return np.asarray(np.divide(beyond, spread, out=np.zeros((2, len(leads))), where=spread > 0))

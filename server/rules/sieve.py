@@ -95,7 +95,7 @@ class Sieve(Rule):
         if not len(rows):
             return Judgement(trust, deviations, history=history)
         norms, reasons = np.sqrt(products.diagonal()), None
-        limit = norm_limit(norms, faulty)
+        limit = max(norm_limit(norms, faulty), self.constants.chance_norm)
         if history is None:
             scales[rows] = shrinking(norms, limit)
             trust[rows] = best_subset(gram, scales[rows], faulty)
@@ -111,7 +111,8 @@ class Sieve(Rule):
             reasons = dict(zip(rows.tolist(), weighing.reasons, strict=True))
         deviations[rows] = deviations_of(products, scales[rows], trust[rows])
         if sizes is not None:
-            scales[rows] *= size_weights(sizes[rows], norms * scales[rows], trust[rows], faulty)
+            clipped, alike = norms * scales[rows], self.constants.alike_sizes
+            scales[rows] *= size_weights(sizes[rows], clipped, trust[rows], faulty, alike)
         return Judgement(trust, deviations, scales, reasons, history)
 
     def _faulty_among(self, count: int) -> int:
