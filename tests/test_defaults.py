@@ -15,8 +15,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from fedsieve import api
 from fedsieve.common.data import Schema, read_dataset
 from fedsieve.common.data.knots import knots_of, merged_knots
+from fedsieve.common.protocol.notes import Validation
 from fedsieve.common.task.building import build_model, task_for
 from fedsieve.server import Sieve
+from fedsieve.server.federation.stopping import EarlyStopping
 from fedsieve.server.rules.clipping import size_weights
 
 UNAUDITED = {"audit": {"enabled": False}, "clients": 3}
@@ -89,7 +91,7 @@ def test_gradients_count_by_size():
 @given(st.lists(st.integers(1, 10**5), min_size=4, max_size=12), st.integers(0, 2**40))
 def test_no_claim_outweighs_all_the_others(honest, claim):
     ones = np.ones(len(honest) + 1)
-    weights = size_weights(np.array([*honest, claim], dtype=float), ones, ones, 1)
+    weights = size_weights(np.array([*honest, claim], dtype=float), ones, ones, 1, alike=3)
     assert weights[-1] <= weights[:-1].sum() * (1 + 1e-9)
     alike = size_weights(np.append(ones[1:] * honest[0], claim), ones, ones, 1)
     assert alike[-1] <= alike[0]
@@ -152,3 +154,15 @@ def test_tensorboard_reads_the_logged_losses(tmp_path):
     events = EventAccumulator(str(out / "tensorboard/cycle-1")).Reload()
     logged = [line["loss"] for line in rounds_of(out)]
     assert [point.value for point in events.Scalars("training/loss")] == pytest.approx(logged)
+
+
+@pytest.mark.parametrize(
+    ("last_losses", "kept"), [((1.3, 1.3), 8), ((1.02, 1.02), None), ((1.3, 0.9), None)]
+)
+def test_a_model_that_ends_clearly_worse_goes_back(last_losses, kept):
+    stopping, model = EarlyStopping(faulty=1), torch.nn.Linear(1, 1)
+    for number, loss in enumerate([*np.linspace(2, 1, 8), *last_losses], start=1):
+        model.bias.data.fill_(number)
+        told = dict.fromkeys("abc", Validation(samples=200, loss=loss))
+        best = stopping.stop_at(number, model, told, is_last=number == 10)
+    assert (best, model.bias.item()) == (kept, kept or 10)

@@ -9,8 +9,8 @@ from fedsieve.server.federation.ladder import Ladder
 from fedsieve.server.run.records import CycleAudit, Progress
 
 
-def climbed(least_noise, merit_of, *, may_be_linear):
-    """The remedy that is released, where leakage falls in step with the noise."""
+def climbed(least_noise, merit_of, *, may_be_linear, verdict_at_last="passed"):
+    """The remedy that the run ends with, where leakage falls in step with the noise."""
     progress = Progress(
         plan=Plan(folds=4, repeats=2, cross_validates=True),
         holders=list("abcde"),
@@ -40,15 +40,17 @@ def climbed(least_noise, merit_of, *, may_be_linear):
                 cycle=len(progress.audits),
                 remedy=remedy,
                 merit=merit_of(remedy),
+                skill=2 * merit_of(remedy) - 1,
             )
         )
-    assert ladder.chosen().verdict == "passed"
-    return ladder.chosen().remedy
+    chosen = ladder.conclude()
+    assert chosen.verdict == verdict_at_last
+    return chosen.remedy
 
 
 @pytest.mark.parametrize("least", [0.5, 1, 1.8, 2.5, 4, 7])
 def test_the_noise_that_is_released_is_near_the_least_that_passes(least):
-    remedy = climbed(least, lambda remedy: 0.9 - 0.05 * remedy.noise, may_be_linear=False)
+    remedy = climbed(least, lambda remedy: 0.9 - 0.03 * remedy.noise, may_be_linear=False)
     assert least <= remedy.noise <= 1.4 * least
     assert not remedy.is_linear
 
@@ -59,3 +61,11 @@ def test_the_linear_model_is_released_only_if_it_is_the_better(gain):
         return 0.9 - 0.05 * remedy.noise + gain * remedy.is_linear
 
     assert climbed(2.5, merit_of, may_be_linear=True).is_linear == (gain > 0)
+
+
+@pytest.mark.parametrize(("left", "verdict"), [(0.52, "inconclusive"), (0.7, "passed")])
+def test_a_model_that_the_noise_has_ruined_is_not_released(left, verdict):
+    def merit_of(remedy):
+        return left if remedy.noise else 0.9
+
+    assert climbed(2.5, merit_of, may_be_linear=True, verdict_at_last=verdict).noise

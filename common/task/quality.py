@@ -76,3 +76,11 @@ class Quality(BaseModel):
         """One number to compare two models by. Higher is better."""
         known = [self.metrics[name] for name in _HIGHER_IS_BETTER if name in self.metrics]
         return float(np.mean(known)) if known else -self.metrics.get("rmse", self.loss)
+
+    def skill(self, spread: float) -> float | None:
+        """From 0 for a blind guess to 1. `spread` is that of a number to predict."""
+        if "auc" in self.metrics:
+            return 2 * self.metrics["auc"] - 1
+        if (count := len(self.recall)) > 1:
+            return (sum(self.recall.values()) - 1) / (count - 1)
+        return 1 - (self.metrics["rmse"] / spread) ** 2 if "rmse" in self.metrics else None

@@ -85,7 +85,7 @@ class Examination:
         pooled = self._pooled_quality(reports)
         if not progress.cycle:
             self._note_first_findings(reports, pooled)
-        quality = self.cycle.quality(self.decision) or pooled
+        quality, schema = self.cycle.quality(self.decision) or pooled, context.holdings.schema
         return CycleAudit(
             **dict(self._verdict(reports)),
             **(quality.model_dump(include={"metrics", "recall", "risk"}) if quality else {}),
@@ -94,6 +94,7 @@ class Examination:
             remedy=progress.remedy,
             method=training.method.model_copy(update={"seed": 0, "device": "cpu"}),
             merit=best.merit if (best := pooled or quality) else 0,
+            skill=quality.skill(schema.target[1]) if quality and not schema.is_opaque else None,
         )
 
     def metrics(self) -> dict[str, float] | None:

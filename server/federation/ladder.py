@@ -22,6 +22,8 @@ _FINEST_STEP = 1.35
 # These measure an audit's excess: how many times its figures must shrink.
 _ROOM, _NEAR_MISS, _HOPELESS, _HELPED = 0.9, 1.3, 2.5, 1.25
 _OWN_REMEDIES = 2
+_CLEAR_SKILL, _LEAST_KEPT = 0.2, 0.25
+_USELESS = "no useful model passed: this one did, but the remedy left it little better than a guess"
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,13 @@ class Ladder:
             return bounded
         return self._more_noise(self._linear_leads()) or self._next_bound()
 
-    def chosen(self) -> CycleAudit:
-        return self.best() or self._audits[-1]
+    def conclude(self) -> CycleAudit:
+        """The audit that the run ends with. A pass is taken back if the remedy ruined the model."""
+        chosen, first = self.best() or self._audits[-1], self._audits[0].skill or 0
+        is_ruined = chosen.skill is not None and chosen.skill < _LEAST_KEPT * first
+        if chosen.verdict == "passed" and first > _CLEAR_SKILL and is_ruined:
+            chosen.verdict, chosen.reason = "inconclusive", _USELESS
+        return chosen
 
     @property
     def _audits(self) -> list[CycleAudit]:

@@ -114,7 +114,7 @@ class Federation:
                 write_atomically(self._passed_path(audit.cycle), content, mode=0o600)
             self._revise(examination, remedy)
         model = self._cycle.model
-        if (chosen := ladder.chosen()) is not audit:
+        if (chosen := ladder.conclude()) is not audit:
             log.info("The model of cycle %d is the best that passed", chosen.cycle + 1)
             if chosen.remedy.is_linear != audit.remedy.is_linear:
                 model = context.first_model(is_linear=chosen.remedy.is_linear)
@@ -229,7 +229,8 @@ class Federation:
         ):
             return
         told = Examination(context, cycle, self._membership, roster).validations()
-        if best := cycle.stopping.stop_at(progress.round, cycle.model, told):
+        is_last = progress.round >= cycle.rounds
+        if best := cycle.stopping.stop_at(progress.round, cycle.model, told, is_last=is_last):
             log.info("The holdouts fared worse after round %d, so its model is kept", best)
             progress.stop_at = best
             cycle.end_at(best)

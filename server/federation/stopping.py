@@ -9,13 +9,13 @@ from torch import nn
 
 from fedsieve.common.protocol.notes import Validation
 from fedsieve.common.protocol.weights import CHANGING, FlatModel, as_tensor
-from fedsieve.common.robust import robust_mean, robust_total
+from fedsieve.common.robust import certain_size, robust_mean
 
 CHECKS = 10
 # While the learning rate is high, the loss also rises and falls by chance.
-_PATIENCE = 4
+_PATIENCE, _PATIENCE_AT_THE_END = 4, 2
 # The loss of m samples must rise by this share ÷ √m to count as worse.
-_MARGIN = 0.5
+_MARGIN = 1
 
 
 @dataclass
@@ -24,7 +24,9 @@ class EarlyStopping:
     state: dict[str, Any] = field(default_factory=dict)
     """The best check so far, with its weights, and how many since were worse."""
 
-    def stop_at(self, number: int, model: nn.Module, answers: dict[str, Validation]) -> int | None:
+    def stop_at(
+        self, number: int, model: nn.Module, answers: dict[str, Validation], *, is_last: bool
+    ) -> int | None:
         """Takes in a check. If it is time to stop, the model goes back to the round given."""
         now = {
             n: [told.loss, told.merit, told.samples] for n, told in answers.items() if told.samples
@@ -37,13 +39,14 @@ class EarlyStopping:
         loss, rise, gain = robust_mean(
             np.column_stack([before[:, 0], (after - before)[:, :2]]), sizes, self.faulty
         )
-        flat, margin = FlatModel(model), _MARGIN / math.sqrt(robust_total(sizes, self.faulty))
+        counted = np.minimum(sizes, certain_size(sizes, self.faulty)).sum()  # as in that mean
+        flat, margin = FlatModel(model), _MARGIN / math.sqrt(counted)
         if rise <= 0 or gain > 0:  # a model may grow overconfident, yet be right more often
             weights = {name: as_tensor(part) for name, part in flat.export(CHANGING).items()}
             self.state = {"round": number, "figures": now, "weights": weights, "worse": 0}
         else:
             self.state["worse"] = (self.state["worse"] + 1) * bool(rise > margin * abs(loss))
-        if self.state["worse"] < _PATIENCE:
+        if self.state["worse"] < (_PATIENCE_AT_THE_END if is_last else _PATIENCE):
             return None
         flat.load({name: part.numpy() for name, part in self.state["weights"].items()})
         return int(self.state["round"])

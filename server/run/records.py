@@ -118,6 +118,8 @@ class CycleAudit(Measured, CombinedReport):
     """By class, on the same data as the metrics: the mean predicted probability."""
     merit: float = 0
     """By which remedies are compared."""
+    skill: float | None = None
+    """From 0 for a blind guess to 1. None for a `Task`, whose metrics are its own."""
     shadow_withdrawn: int = 0
     shadow_admitted: int = 0
     """The server's own changes after this audit."""
