@@ -14,7 +14,7 @@ from fedsieve.common.learner import Learner
 from fedsieve.common.membership.ranks import FEWEST_UNITS
 from fedsieve.common.protocol.notes import Assessment, ClientReport, Shifts, Validation
 from fedsieve.common.protocol.weights import FlatModel
-from fedsieve.common.scores import Mask
+from fedsieve.common.scores import Floats, Mask
 from fedsieve.common.storage.files import Arrays
 from fedsieve.common.task import Task
 from fedsieve.common.task.building import build_model
@@ -71,11 +71,15 @@ def validate(client: Participant, note: Assessment, arrays: Arrays) -> Validatio
     for model, samples in _unseen(client, note, arrays):
         parts.append(Quality.measure(task, model, samples))
         if len(client.offer.data_schema.classes) == 2:
-            logits.append(class_logits(outputs_of(task, model, samples).flatten(1)).diff()[:, 0])
+            logits.append(second_class_logits(task, model, samples))
             labels.append(samples.y == 1)
     quality = Quality.pooled(parts)
-    advice = Advice.of(torch.cat(logits).numpy(), np.concatenate(labels)) if logits else None
+    advice = Advice.of(np.concatenate(logits), np.concatenate(labels)) if logits else None
     return Validation(samples=tested.sum(), loss=quality.loss, merit=quality.merit, advice=advice)
+
+
+def second_class_logits(task: Task, model: nn.Module, samples: Samples) -> Floats:
+    return class_logits(outputs_of(task, model, samples).flatten(1)).diff()[:, 0].numpy()
 
 
 def calibrate(client: Participant, note: Assessment, arrays: Arrays) -> Shifts:

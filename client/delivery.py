@@ -4,11 +4,14 @@ import hashlib
 import logging
 
 import numpy as np
+from torch import nn
 
+from fedsieve.client.assessment import second_class_logits
 from fedsieve.client.findings import Findings
 from fedsieve.client.lineage import record_lineage
 from fedsieve.client.participant import Participant
 from fedsieve.client.split import seen_by_folds
+from fedsieve.common.data import Samples
 from fedsieve.common.errors import InputError, RunError
 from fedsieve.common.pages import REPORT, metric_name, metric_text, write_page
 from fedsieve.common.protocol.notes import Release
@@ -17,6 +20,8 @@ from fedsieve.common.settings import Method
 from fedsieve.common.storage.files import Arrays, write_atomically
 from fedsieve.common.storage.model_file import MODEL, encode_model
 from fedsieve.common.task.alone import train_alone
+from fedsieve.common.task.built_in import deciding
+from fedsieve.common.task.decision import Advice, Decision
 from fedsieve.common.task.quality import Quality
 
 log = logging.getLogger(__name__)
@@ -76,9 +81,16 @@ def _alone(client: Participant, method: Method | None, cross_validated: bool) ->
     if cross_validated:
         seen = seen_by_folds(ledger.units, client.key, range(_FOLDS), _FOLDS)
     parts = ((ledger.own[rows], ledger.own[~rows]) for rows in seen if 0 < rows.mean() < 1)
+
+    def measured(model: nn.Module, test: Samples) -> Quality:
+        decision = Decision()
+        if len(client.offer.data_schema.classes) == 2:  # as the shared model's was chosen
+            decision = Advice.of(second_class_logits(task, model, test), test.y == 1).decision()
+        return Quality.measure(deciding(task, decision), model, test)
+
     try:
         curves = [
-            [Quality.measure(task, m, test) for m in train_alone(method, task, train, "alone")]
+            [measured(model, test) for model in train_alone(method, task, train, "alone")]
             for train, test in parts
         ]
     except (InputError, RunError) as error:

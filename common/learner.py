@@ -205,8 +205,7 @@ class Learner:
 def shrunk(gradients: list[Tensor], parameters: Sequence[Tensor], decay: float) -> list[Tensor]:
     """Adds the pull towards zero. A bias gets none, or a rare class would seem commoner.
 
-    Were it left to the server, the clients' mean would never vanish, and a rule would take the
-    same small differences between them for new evidence in every round.
+    It is added here, so that a rule judges the whole step, and honest gradients cancel at its end.
     """
     pairs = zip(gradients, parameters, strict=True)
     return [g.add(p.detach(), alpha=decay) if decay and p.ndim > 1 else g for g, p in pairs]

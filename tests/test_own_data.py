@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import html
+import re
 
 import numpy as np
 import pytest
@@ -19,11 +20,13 @@ from fedsieve.common.data import Samples, Schema, read_dataset
 from fedsieve.common.learner import Assignment, Learner
 from fedsieve.common.protocol.messages import ASSESS, note_of, pack
 from fedsieve.common.protocol.notes import ClientReport
-from fedsieve.common.settings import Treatment
+from fedsieve.common.settings import Method, Treatment
 from fedsieve.common.task.building import build_model, task_for
-from fedsieve.server import MemoryGrid
+from fedsieve.server import MemoryGrid, Sieve
+from fedsieve.server.federation.cycle import Training
 from fedsieve.server.federation.events import Stage
 from fedsieve.server.federation.opening import open_run
+from fedsieve.server.rules import History
 
 pytestmark = pytest.mark.usefixtures("fewer_resamples")
 
@@ -127,6 +130,39 @@ def test_each_client_gets_the_model_and_a_report(hospitals):
         assert "<td>-</td>" not in page
     here, there = (api.Predictor(f)(unseen) for f in (folder_of(run, "client-1"), run.out))
     np.testing.assert_array_equal(here, there)
+
+
+def test_the_model_that_is_trained_alone_gets_a_threshold_too(tmp_path):
+    """At a threshold of 0.5 it would never predict so rare and so uncertain a class."""
+    paths = [tmp_path / f"site-{seed}.npz" for seed in range(3)]
+    for seed, path in enumerate(paths):
+        x = (rng := np.random.default_rng(seed)).normal(size=(4000, 2)).astype(np.float32)
+        np.savez(path, x=x, y=x[:, 0] + 3 * rng.normal(size=len(x)) > 5)
+    given = {"model": "linear", "rounds": 60, "audit": {"enabled": False}}
+    (run := InMemory(tmp_path, data=paths, own={"train_alone": True}, **given)).run()
+    page = (folder_of(run, "client-1") / "report.html").read_text()
+    recalls = re.search(r"recall of true</td>\s*<td>([\d.]+)%</td>\s*<td>([\d.]+)%", page)
+    assert min(map(float, recalls.groups())) > 10
+
+
+@pytest.mark.parametrize("clip", [0, 1])
+def test_where_samples_are_clipped_sizes_tell_and_no_short_gradient_is_an_outlier(hospitals, clip):
+    method = Method(
+        **dict(hospitals[1].audits[0].method)
+        | {"model": "linear", "treatment": Treatment(clip=clip)}
+    )
+    training = Training(None, hospitals[0].parties.holdings, method, None, None, "", 1, 200)
+    sizes = np.array([220.0, 220, 150, 90])
+
+    def selection(length):
+        gradients = torch.diag(torch.tensor([0.02, 0.02, 0.02, length]))
+        history = History(np.zeros((4, Sieve.history_columns)))
+        return Sieve(1, constants=training.constants)(gradients, history=history, sizes=sizes)
+
+    assert selection(0.1).reasons == ({} if clip else {3: "outlier"})
+    assert selection(0.6).reasons == {3: "outlier"}
+    weights = selection(0.02).scales
+    np.testing.assert_allclose(weights, sizes / sizes.mean() if clip else 1)
 
 
 def test_the_servers_report_is_fit_for_a_privacy_officer(hospitals):

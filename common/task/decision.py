@@ -28,9 +28,6 @@ class Decision(BaseModel, frozen=True):
     threshold: float = 0.5
     """Above this probability, the second class is predicted."""
 
-    def calibrated(self, logits: Floats) -> Floats:
-        return np.asarray(expit(self.scale * logits + self.shift))
-
     def classes(self, chances: Floats) -> NDArray[Any]:
         if chances.shape[1] != 2:
             return np.asarray(chances.argmax(axis=1))
@@ -70,6 +67,12 @@ class Advice(BaseModel):
             gain=max(0, round(loss(np.zeros(2)) - best.fun, 4)),
             cuts=(-_best_cut(-logits, 1 - chances), _best_cut(logits, chances)),
         )
+
+    def decision(self, threshold: float | None = None) -> Decision:
+        """Unless a threshold is given, a rare class gets the one at which its F1 is best."""
+        if not threshold and min(self.rate, 1 - self.rate) < IMBALANCED:
+            threshold = float(f"{expit(self.scale * self.cuts[self.rate < 0.5] + self.shift):.4g}")
+        return Decision(scale=self.scale, shift=self.shift, threshold=threshold or 0.5)
 
 
 def _best_cut(logits: Floats, chances: Floats) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedsieve.common.protocol.notes import Validation
 from fedsieve.common.robust import robust_mean, robust_total
-from fedsieve.common.task.decision import IMBALANCED, Decision
+from fedsieve.common.task.decision import Advice, Decision
 
 # Twice the gain in log-likelihood is χ² where the model is calibrated already: 2 for each client.
 _GAIN_BY_CHANCE, _CLEAR_GAIN = 1, 6
@@ -21,7 +21,6 @@ def decide(validations: Iterable[Validation], faulty: int, threshold: float | No
     sizes = np.array([size for _, size in advised], dtype=float)
     rate, scale, shift, gain, *cuts = robust_mean(rows, sizes, faulty).round(4).tolist()
     is_off = gain * robust_total(sizes, faulty) > _GAIN_BY_CHANCE * len(advised) + _CLEAR_GAIN
-    decision = Decision(scale=scale, shift=shift) if is_off else Decision()
-    if not threshold and min(rate, 1 - rate) < IMBALANCED:
-        threshold = float(f"{decision.calibrated(cuts[rate < 0.5]):.4g}")
-    return decision.model_copy(update={"threshold": threshold or 0.5})
+    scale, shift = (scale, shift) if is_off else (1, 0)
+    pooled = Advice.model_construct(rate=rate, scale=scale, shift=shift, gain=gain, cuts=cuts)
+    return pooled.decision(threshold)

@@ -10,6 +10,7 @@ from fedsieve.common.storage.files import read_stored
 from fedsieve.common.storage.model_file import ModelNote, load_weights
 from fedsieve.server.federation.asking import ask_all
 from fedsieve.server.federation.context import RunContext
+from fedsieve.server.federation.remedy import plain_method
 from fedsieve.server.grids.names import NodeNames
 from fedsieve.server.run.records import Summary
 from fedsieve.server.run.statement import HEADLINES, client_facts, counted, run_facts
@@ -28,7 +29,7 @@ def deliver(context: RunContext, summary: Summary, grid: Grid) -> None:
 
     def content_for(name: str) -> RecordDict:
         # Alone, a client would need no remedy. The seed here is neither the run's nor its secret.
-        plain = unremedied.method(0, 0, summary.clients[name].samples)
+        plain = plain_method(unremedied, note.data_schema, 0, 0, summary.clients[name].samples)
         release = Release(
             run=context.run,
             cycle=summary.audits[-1].cycle if summary.audits else 0,

@@ -11,6 +11,7 @@ from fedsieve.common.data.dataset import canonical
 from fedsieve.common.errors import InputError
 from fedsieve.common.learner import Assignment, Learner
 from fedsieve.common.optimizers.building import optimizer_for
+from fedsieve.common.robust import certain_size
 from fedsieve.common.settings import Method, OptimizerSettings, ServerSettings, Treatment
 from fedsieve.common.task.building import build_model, task_for
 from fedsieve.server.audit.combined import named
@@ -78,8 +79,10 @@ def _with_noise(
     reach = progress.units / progress.remedy.noise
     rounds = round(min(method.rounds, max(_FEWEST_ROUNDS, reach / _COSINE_NOISE / _LONGEST_STEP)))
     step = spread * min(reach / _COSINE_NOISE / rounds, _LONGEST_STEP) / length
-    weights = []
-    if can_balance:  # clipping takes most from a rare class, whose samples are the hard ones
+    weights = method.treatment.class_weights
+    # Clipping takes most from a rare class, whose samples are the hard ones. The first model's
+    # rates are put back afterwards, and with them the effect of the user's own weights.
+    if can_balance:
         rates = np.array(progress.class_rates)
         balanced = np.minimum((len(rates) * rates + 1e-9) ** -_BALANCING, _MAX_CLASS_WEIGHT)
         weights = (balanced / (balanced @ rates)).tolist()
@@ -143,7 +146,7 @@ def privacy_spent(
         for name, s in sorted(progress.counts.items())
     }
     # Each ε rests on its client's own count, so f false counts must not set the others'.
-    usual = sorted(epsilons.values())[max(0, len(epsilons) - 1 - settings.faulty)]
+    usual = certain_size(list(epsilons.values()), settings.faulty)
     above = [name for name, value in epsilons.items() if value > usual]
     claim = f"DP-SGD gives each record ε ≤ {_rounded_up(usual)} at δ = {remedy.delta:g}."
     if progress.plan and progress.plan.folds:
