@@ -91,6 +91,8 @@ SAVED = {
     "ragged.csv": lambda: TEXT.replace("yes\n", "yes,,\n", 9),
     "short-header.csv": lambda: TEXT.replace("\n", ",\n").replace("label,", "label"),
     "titled.csv": lambda: f"2026\nSales, by town\n\n{TEXT}\nSource: the ledger\n",
+    "unit-row.csv": lambda: TEXT.replace("label\n", "label\n,(EUR),yes or no\n"),
+    "no-units.csv": lambda: TEXT.replace("label\n", "label\n,-,\n"),
     "counter.csv": lambda: FRAME.to_csv(),
     "named-counter.csv": lambda: FRAME.assign(VisitNo=np.arange(100) + 500).to_csv(index=False),
     "dollars.csv": lambda: with_paid(lambda v: f"(${-v:,.2f})" if v < 0 else f"${v:,.2f}"),
@@ -179,6 +181,9 @@ def one_column(tmp_path, cells, name="a", **options):
         ("a", ["A11", "A12", "A13", "A14"] * 25, "category"),
         ("a", ["02134", "10115", "75001", "01067"] * 25, "category"),
         ("zip code", ["2134", "10115", "75001", "1067"] * 25, "category"),
+        ("visit date", np.arange(100) + 45_000, "date"),
+        ("sales to date", np.arange(100) * 7 + 45_000, "number"),
+        ("day", np.arange(100), "number"),
         ("income", RNG.choice(10**6, 100, replace=False), "number"),
     ],
 )
@@ -186,6 +191,18 @@ def test_a_columns_kind_is_found(tmp_path, name, cells, kind):
     schema = fitted(data := one_column(tmp_path, cells, name))
     assert {column.name: column.kind for column in schema.columns}.get(name) == kind
     assert np.isfinite(schema.encode(data).x).all()
+
+
+def test_a_spreadsheets_day_numbers_are_the_same_dates(tmp_path):
+    days = pd.date_range("2023-03-15", periods=60)  # its first is day 45000
+    schema = fitted(written := one_column(tmp_path, days.strftime("%d.%m.%Y"), "seen"))
+    numbered = one_column(tmp_path, np.arange(60) + 45_000, "seen")
+    np.testing.assert_array_equal(schema.encode(numbered).x, schema.encode(written).x)
+
+
+def test_a_first_row_with_a_mistake_is_not_taken_for_units(tmp_path):
+    with pytest.raises(InputError, match="line 2: 'abc'"):
+        fitted(read(tmp_path, TEXT.replace("label\n", "label\nOslo,abc,yes\n")))
 
 
 def test_units_and_marks_are_never_guessed(tmp_path):

@@ -13,6 +13,8 @@ _PLACEHOLDER = re.compile(
     r"[-\u2010-\u2015._]+|#[a-z/0]+[!?]|none|nat|n\.a\.?|missing|unknown|<na>|\\n", re.IGNORECASE
 )
 _SOME = 500
+# From 1910 to 2099. A smaller number may be a year, or a day of the month.
+_FIRST_DAY, _LAST_DAY = 3654, 73_050
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = re.compile(
@@ -38,6 +40,11 @@ def is_number(cell: str) -> bool:
 
 def is_date(cell: str) -> bool:
     return _DATE.fullmatch(cell) is not None
+
+
+def is_day_number(cell: str) -> bool:
+    """As a spreadsheet holds a date: the days since the end of 1899."""
+    return is_number(cell) and _FIRST_DAY <= float(cell) <= _LAST_DAY
 
 
 def mostly(test: Callable[[str], bool], values: Sequence[str]) -> bool:

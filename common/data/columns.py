@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, model_validator
 
 from fedsieve.common.data.amounts import amount_of, respellings
-from fedsieve.common.data.cells import NUMBER, is_blank, is_missing, is_number
+from fedsieve.common.data.cells import NUMBER, is_blank, is_day_number, is_missing, is_number
 from fedsieve.common.data.dataset import Cells, Dataset, canonical
 from fedsieve.common.data.kinds import unit_of
 from fedsieve.common.errors import InputError
@@ -33,6 +33,7 @@ _PIECE = re.compile(rf"\d+|[^\W\d{_UNSPACED}]+|\S")
 DAYS_IN_PERIODS = np.array([365.2425, 7, 1])
 # A two-digit year is read as within 50 years of today. Dates near both ends have wrapped round.
 _TURN, _NEAR_THE_TURN, _DAYS_IN_CENTURY = 50, 44, 36_525
+_DAY_NUMBER_OF_1970 = 25_569
 _BIRTH = re.compile(r"birth|born|\bdob\b|geburt|geboorte|naissance|nacimiento|nasc")
 
 
@@ -100,7 +101,7 @@ class Column(BaseModel, frozen=True):
         return [True] * plain + [False] * (self.width - plain)
 
     def encode(self, data: Dataset, spell_id: Callable[[str], str]) -> NDArray[np.float64]:
-        """(samples, width). A missing number or date is NaN."""
+        """(samples, width). A missing number or date is NaN. Text's many flags are float32."""
         if self.kind == "number":
             return self._numbers(data)[:, None]
         cells = data.column(self.name)
@@ -165,11 +166,11 @@ class Column(BaseModel, frozen=True):
     def _shared_bucket(self, value: str) -> list[int]:
         return [len(self.categories) + _hash(value) % self.buckets] if self.buckets else []
 
-    def _flags(self, cells: Cells, chosen: list[list[int]]) -> NDArray[np.float64]:
-        flags = np.zeros((len(chosen), self.width))
+    def _flags(self, cells: Cells, chosen: list[list[int]]) -> NDArray[Any]:
+        flags = np.zeros((len(chosen), self.width), dtype=bool)
         rows = np.repeat(np.arange(len(chosen)), list(map(len, chosen)))
         flags[rows, np.array([place for places in chosen for place in places], dtype=int)] = 1
-        return cells.spread(flags)
+        return cells.spread(flags).astype(np.float32 if self.kind == "text" else np.float64)
 
     def _words(self, text: str) -> list[int]:
         """A number counts by its length, since one such as a telephone's rarely comes twice."""
@@ -180,6 +181,8 @@ class Column(BaseModel, frozen=True):
 
 
 def _days(cell: str) -> float:
+    if is_day_number(cell):
+        return float(cell) - _DAY_NUMBER_OF_1970
     return (datetime.fromisoformat(cell) - datetime(1970, 1, 1)).total_seconds() / 86_400
 
 

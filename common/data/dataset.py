@@ -1,7 +1,8 @@
 """A file's content, parsed but not yet encoded."""
 
+import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -15,10 +16,30 @@ from fedsieve.common.data.records import Records, joined_records
 from fedsieve.common.data.rows import Array, joined
 from fedsieve.common.errors import InputError
 
+_MISSING = f"^({'|'.join(map(re.escape, MISSING))})$"
 MEMBER = "fedsieve_member"
 """The array or column that gives a shadow set's membership. It is never a feature."""
 
 Media = Literal["image", "audio"]
+
+
+@dataclass(frozen=True)
+class _Texts(Sequence[str]):
+    """Some of an Arrow array's. Only those asked for become Python's far larger strings."""
+
+    values: Any
+    chosen: NDArray[np.intp]
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.values.take(self.chosen[index]).to_pylist()
+        return self.values[self.chosen[index]].as_py()
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self[:]
 
 
 @dataclass(frozen=True)
@@ -152,14 +173,13 @@ class Dataset:
         position = self.columns.index(name)
         return self.values[position].take(np.asarray(self.x)[:, position])
 
-    def present(self, name: str) -> list[str]:
+    def present(self, name: str) -> Sequence[str]:
         """The different values of a column, less those that mean missing."""
         position = self.columns.index(name)
-        values = self.values[position].take(
-            np.flatnonzero(np.bincount(np.asarray(self.x)[:, position]))
-        )
-        is_missing = pc.is_in(pc.ascii_lower(values), pa.array(MISSING))
-        return list(values.filter(pc.invert(is_missing)).to_pylist())
+        values = self.values[position]
+        is_used = np.bincount(np.asarray(self.x)[:, position], minlength=len(values)) > 0
+        is_missing = np.asarray(pc.match_substring_regex(values, _MISSING, ignore_case=True))
+        return _Texts(values, np.flatnonzero(is_used & ~is_missing))
 
     def place(self, sample: int | np.integer[Any]) -> str:
         if self.files is not None:

@@ -3,11 +3,12 @@
 import logging
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from fedsieve.common.data.amounts import amount_of
-from fedsieve.common.data.cells import are_dates, is_blank, is_number, mostly
+from fedsieve.common.data.cells import are_dates, is_blank, is_day_number, is_number, mostly
 from fedsieve.common.data.dataset import Dataset
 from fedsieve.common.errors import InputError
 from fedsieve.common.settings import ColumnKind
@@ -24,6 +25,8 @@ _COUNTER_NAME = re.compile(
 )
 _POSTCODE_NAME = re.compile(r"(.*[_ -])?(zip|(zip|post|postal|pin)[_ -]?code|plz|cep|postleitzahl)")
 _FEWEST_COUNTED = 50
+_DATE_NAME = re.compile(r"(?<![a-z])(?<!to[_ -])(birth)?(date|datum|fecha|dob)(?![a-z])|_at$")
+_TIME_NAME = re.compile(r"(?<![a-z])(time|day|week|month|year)s?(?![a-z])")
 
 
 def kind_of(name: str, data: Dataset, *, takes_ids: bool) -> ColumnKind | None:
@@ -32,6 +35,8 @@ def kind_of(name: str, data: Dataset, *, takes_ids: bool) -> ColumnKind | None:
     many = len(present) > min(MAX_CATEGORIES, max(_FEW_VALUES, len(data) // 2))
     named_id = takes_ids and _ID_NAME.fullmatch(name) and len(present) > _FEW_VALUES
     if are_dates(present[:: 1 + len(present) // _SURVEYED]):
+        return "date"
+    if _DATE_NAME.search(name) and present and all(map(is_day_number, _surveyed(name, data))):
         return "date"
     if not named_id and _holds_numbers(name, data):
         return "number"
@@ -52,6 +57,8 @@ def unit_of(name: str, data: Dataset) -> str:
 
 def counts_rows(name: str, data: Dataset) -> bool:
     """Whether a column of numbers is a row counter. In a sorted file, it would tell the label."""
+    if _DATE_NAME.search(name) or _TIME_NAME.search(name):
+        return False
     if not all(cell.removesuffix(".0").isdecimal() for cell in _surveyed(name, data)):
         return False
     cells = data.column(name).values
@@ -91,7 +98,7 @@ def _holds_numbers(name: str, data: Dataset) -> bool:
     return False
 
 
-def _surveyed(name: str, data: Dataset) -> list[str]:
+def _surveyed(name: str, data: Dataset) -> Sequence[str]:
     cells = data[:: 1 + len(data) // _SURVEYED].texts(name).to_pylist()
     return [cell for cell in cells if not is_blank(cell)] or data.present(name)[:_SURVEYED]
 

@@ -20,7 +20,7 @@ class Sparse:
 
     usual: NDArray[np.float32]
     starts: NDArray[np.intp]
-    places: NDArray[np.int32]
+    places: NDArray[np.unsignedinteger[Any]]
     values: NDArray[np.float32]
     dtype = np.dtype(np.float32)
 
@@ -111,13 +111,18 @@ def sparse(shape: tuple[int, ...], make: Callable[[slice], NDArray[Any]]) -> Arr
     """Like `filled`, for float32 rows in which most features have one usual value."""
     if 4 * math.prod(shape) <= _MAX_DENSE:
         return filled(shape, np.float32, make)
-    usual, parts = None, []
+    usual, place_type = None, np.min_scalar_type(shape[1])
+    # These grow in place, where joining the chunks' arrays would hold everything twice.
+    counts, places, values = np.zeros(shape[0] + 1, np.intp), bytearray(), bytearray()
     for chunk in chunks(shape[0], 4 * shape[1]):
-        x = make(chunk).astype(np.float32)
+        x = make(chunk).astype(np.float32, copy=False)
         usual = np.sort(x, axis=0)[len(x) // 2].copy() if usual is None else usual
         differs = x.view(np.int32) != usual.view(np.int32)  # −0 too, since rows are hashed
-        parts.append((differs.sum(axis=1), differs.nonzero()[1].astype(np.int32), x[differs]))
+        rows, columns = np.divmod(np.flatnonzero(differs), shape[1])
+        counts[1:][chunk] = np.bincount(rows, minlength=len(x))
+        places += columns.astype(place_type).tobytes()
+        values += x[rows, columns].tobytes()
     assert usual is not None
-    counts, places, values = map(np.concatenate, zip(*parts, strict=True))
-    held = Sparse(usual, np.append(0, counts.cumsum()), places, values)
+    found = np.frombuffer(places, place_type), np.frombuffer(values, np.float32)
+    held = Sparse(usual, counts.cumsum(), *found)
     return Rows((held,), np.arange(shape[0]))

@@ -170,18 +170,30 @@ class Schema(BaseModel, frozen=True):
         data = decoded(data, self.shape, keep_depth=self.keeps_depth)
         if not self.limit and not self.columns and _needs_integers(data.x):
             return filled(data.x.shape, np.int64, lambda chunk: np.asarray(data.x[chunk]))
-        dense = slice(None, -len(self.id_buckets) or None)
+        size = self.shape[0] if self.columns else len(self.mean)
+        mean, scale = np.resize(self.mean, size), np.resize(self.scale, size)
+
+        def standardised(x: NDArray[Any], part: slice, *, is_limited: bool = True) -> NDArray[Any]:
+            # Large offsets, such as timestamps, must be removed before rounding to float32.
+            x = x - mean[part].astype(np.result_type(x, np.float32))
+            x /= scale[part].astype(x.dtype)
+            if self.limit and is_limited:
+                np.clip(x, -self.limit, self.limit, out=x)
+            return np.asarray(x)
 
         def scaled(chunk: slice) -> NDArray[Any]:
-            x = self._numbers(data[chunk])
-            # Large offsets, such as timestamps, must be removed before rounding to float32.
-            x = x - np.array(self.mean, dtype=np.result_type(x, np.float32))
-            x /= np.array(self.scale, dtype=x.dtype)
-            if self.limit:
-                np.clip(x[:, dense], -self.limit, self.limit, out=x[:, dense])
-            if self.columns:
-                x[np.isnan(x)] = 0  # a missing number becomes the mean
-            return np.asarray(x)
+            if not self.columns:
+                return standardised(_finite(data[chunk]), slice(None))
+            rows, end = data[chunk], 0
+            x = np.empty((len(rows), *self.shape), np.float32)
+            for column in self.columns:
+                part = slice(end, end := end + column.width)
+                values = column.encode(rows, self._spell_id)
+                if column.kind != "text":  # its many flags are never scaled
+                    values = standardised(values, part, is_limited=column.kind != "id")
+                    values[np.isnan(values)] = 0  # a missing number becomes the mean
+                x[:, part] = values
+            return x
 
         shape = len(data), *self.shape
         if self.columns and self.shape[0] > _SPARSE_WIDTH * len(self.columns):
@@ -221,7 +233,7 @@ class Schema(BaseModel, frozen=True):
     def _standardisation(self, data: Dataset, shared: bool) -> tuple[list[float], list[float]]:
         """A table is taken a column at a time, so that its features are never all in memory."""
         if not self.columns:
-            return standardisation(self._numbers(data), (), shared=shared)
+            return standardisation(_finite(data), (), shared=shared)
         mean, scale = list[float](), list[float]()
         for column in self.columns:
             found = [0.0] * column.width, [1.0] * column.width
@@ -247,15 +259,6 @@ class Schema(BaseModel, frozen=True):
         }
         columns = [c.model_copy(update=found.get(c.name)) for c in self.columns]
         return self.model_copy(update={"columns": columns})
-
-    def _numbers(self, data: Dataset) -> NDArray[Any]:
-        if self.columns:
-            parts = [column.encode(data, self._spell_id) for column in self.columns]
-            return np.hstack(parts, dtype=np.float64)
-        x = np.asarray(data.x)
-        for sample in np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(axis=1))[:1]:
-            raise InputError(f"{data.place(sample)} holds NaN or infinity")
-        return x
 
     def _targets(self, data: Dataset) -> NDArray[Any]:
         labels, place = (
@@ -327,6 +330,13 @@ def _check_columns(data: Dataset, columns: Sequence[Column]) -> None:
                 f"over the limit of {MAX_CATEGORIES}. List it in the setting `ignore`, or give it "
                 "another kind in [columns]."
             )
+
+
+def _finite(data: Dataset) -> NDArray[Any]:
+    x = np.asarray(data.x)
+    for sample in np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(axis=1))[:1]:
+        raise InputError(f"{data.place(sample)} holds NaN or infinity")
+    return x
 
 
 def _needs_integers(x: Array) -> bool:

@@ -40,7 +40,7 @@ def schema_of_format(
         def kind(values: list[str]) -> str:
             return "number" if 2 * sum(map(is_numeral, values)) >= len(values) else "category"
 
-        kinds = {name: kind(data.present(name)) for name in data.columns}
+        kinds = {name: kind(list(data.present(name))) for name in data.columns}
         settings = settings.model_copy(update={"columns": kinds, "standardise": True})
     else:  # it read no units
         with_units: dict[str, ColumnKind] = {

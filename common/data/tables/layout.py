@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 LABEL_NAMES = ("label", "target", "class", "y")
 _PREVIEW = 200
 _TOTALS = ("total", "totals", "grand total", "sum")
-_MOST_NOTES = 5
+_MOST_NOTES, _LONGEST_UNIT = 5, 20
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,9 @@ def _below_titles(
         raise InputError(f"{path} needs a header and a row, or several rows")
     if start + 1 < len(top) and _is_header(preview[start], preview[start + 1 :], label):
         _refuse_second_header(path, sheet, rows[start], used)
-        return preview[start], rows[start + 1 :]
+        if has_units := _holds_units(preview[start + 1], preview[start + 2 :]):
+            log.info("%s: skipped the units at line %d", path, sheet.lines[rows[start + 1]])
+        return preview[start], rows[start + 1 + has_units :]
     # With no header below it, a row of several cells is a sample, however sparse.
     titles = [i for i in range(start) if counts[i] == 1 and not _is_value(max(preview[i]))]
     return [], np.delete(rows, titles)
@@ -104,6 +106,17 @@ def _is_header(first: list[str], rest: list[list[str]], label: str | None) -> bo
         elif not is_missing(head):
             like_names += all(_is_value(cell) or is_missing(cell) for cell in cells)
     return like_names >= like_data
+
+
+def _holds_units(first: list[str], rest: list[list[str]]) -> bool:
+    """Whether a row has words above numbers, and nothing that any row below it has."""
+    above_numbers = 0
+    for cell, below in zip(first, map(set, zip(*rest, strict=True)), strict=False):
+        is_word = not (cell[:1].isdigit() or _is_value(cell) or len(cell) > _LONGEST_UNIT)
+        if cell and (cell in below or is_missing(cell) or not is_word):
+            return False
+        above_numbers += bool(cell) and any(map(_is_value, below))
+    return above_numbers > 0
 
 
 def _is_value(cell: str) -> bool:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from fedsieve.common.data.amounts import decimal_marks, with_points
 from fedsieve.common.data.cells import Unclear, are_dates, is_missing, iso_dates, some_of
 from fedsieve.common.data.dataset import MEMBER, Cells, Dataset, canonical
+from fedsieve.common.data.samples import Units
 from fedsieve.common.data.tables.layout import LABEL_NAMES, find_layout
 from fedsieve.common.data.tables.sheet import Reading, Sheet
 from fedsieve.common.errors import InputError
@@ -22,6 +23,7 @@ from fedsieve.common.errors import InputError
 log = logging.getLogger(__name__)
 
 MAX_LABEL = 200
+_LONG_CELL = 40
 _CODE = re.compile(r"[A-Z][A-Za-z]")
 _ANSWERS = {"no", "ok"}
 
@@ -35,15 +37,19 @@ def read_table(path: Path, sheet: Sheet, reading: Reading) -> Dataset:
             else sheet.columns[position]
         )
         sheet.columns[position] = _as_text(path, name, column)
+        del column
+        pa.default_memory_pool().release_unused()
     layout = find_layout(path, sheet, reading)
     lines, columns = sheet.lines[layout.rows], dict[str, Any]()
     for position, name in layout.names.items():
         if name in columns:
             raise InputError(f"{path} has two columns named {name!r}")
-        if name not in skipped:
-            columns[name] = _encoded(sheet.columns[position].take(layout.rows))
-        sheet.columns[position] = None
+        sheet.columns[position] = sheet.columns[position].take(layout.rows)
         pa.default_memory_pool().release_unused()
+        if name not in skipped:
+            columns[name] = _encoded(sheet.columns[position])
+        sheet.columns[position] = None
+    pa.default_memory_pool().release_unused()
     _respell(path, columns, lines, sheet.separator, reading)
     member = _membership(path, Cells.held_in(columns.pop(MEMBER))) if MEMBER in columns else None
     labels = None
@@ -75,7 +81,14 @@ def _encoded(column: Any) -> Any:
         plain = (unicodedata.normalize("NFKC", cell) for cell in others.dictionary.to_pylist())
         spelled = pa.array((cell.replace("−", "-").strip() for cell in plain), pa.string())
         column = pc.replace_with_mask(column, is_other, spelled.take(others.indices))
-    return column.dictionary_encode()
+    if column.nbytes < _LONG_CELL * len(column):
+        return column.dictionary_encode()
+    # That would take four times the column's size, and sorting takes none.
+    ranks = pc.rank(column, tiebreaker="dense").to_numpy()
+    distinct = Units.of(ranks)
+    return pa.DictionaryArray.from_arrays(
+        distinct.index.astype(np.int32), column.take(distinct.first)
+    )
 
 
 def _respell(
