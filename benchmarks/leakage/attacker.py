@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from scipy.special import expit, log_expit
+from scipy.stats import beta, binom
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from fedsieve.common.data import Samples, Schema
@@ -31,7 +32,20 @@ def rates(scores: np.ndarray, member: np.ndarray) -> dict[str, float]:
         "auc": 100 * roc_auc_score(member, scores),
         "tpr": 100 * true[false <= 0.01].max(),
         "tpr 0.1": 100 * true[false <= 0.001].max(),
+        "at least": 100 * at_least(true[false <= 0.01].max(), member.sum(), (~member).sum()),
     }
+
+
+def at_least(found: float, members: int, others: int) -> float:
+    """A lower bound, at 95%, on the share that is truly found at 1% false positives.
+
+    The cut is one of the others' scores, so its true false-positive rate follows a beta law. Where
+    that is over 1%, the share found grows at most in step with it, since a ROC curve is concave.
+    """
+    above, shares = others // 100, np.arange(0, 1, 0.001)[:, None]
+    widening = np.maximum(1, 100 * beta.ppf(np.arange(0.0025, 1, 0.005), above + 1, others - above))
+    chances = binom.sf(round(found * members) - 1, members, np.minimum(1, shares * widening))
+    return float(shares[np.argmax(chances.mean(axis=1) > 0.05), 0])
 
 
 @dataclass

@@ -39,6 +39,10 @@ def as_one_party(summary):
     return method.model_copy(update={"recipe": method.recipe.model_copy(update=batch)})
 
 
+def with_bound(figures):
+    return f"{figures['tpr']:.1f} ≥ {figures['at least']:.1f}"
+
+
 def attack(out, summary, own, others, odd=None) -> dict:
     """`own` and `others` have each client's samples, and fresh ones like them."""
     predictor = api.Predictor(out)
@@ -53,7 +57,7 @@ def attack(out, summary, own, others, odd=None) -> dict:
     judged = ~np.isin(pool.ids, spared)
 
     def found(chosen):
-        return round(attacker.best(target, attacker.references, judged & chosen, member)["tpr"], 1)
+        return with_bound(attacker.best(target, attacker.references, judged & chosen, member))
 
     figures = {"found": found(judged)}
     if len(others) == len(own):
@@ -208,16 +212,12 @@ def ratings_attacked(data, out, seed):
     member = place < len(summary.clients)
     attacks = attack_users(predictor.model, pool, predictor.schema, as_one_party(summary))
 
-    def found(chosen, figure="tpr"):
-        return round(max(rates(scores[chosen], member[chosen])[figure] for scores in attacks), 1)
+    def found(chosen):
+        tried = (rates(scores[chosen], member[chosen]) for scores in attacks)
+        return with_bound(max(tried, key=lambda figures: figures["tpr"]))
 
     by_client = [found(~member | (place == index)) for index in range(len(summary.clients))]
-    everyone = place >= 0
-    return summary, {
-        "found": found(everyone),
-        "attack auc": found(everyone, "auc"),
-        "by client": by_client,
-    }
+    return summary, {"found": found(place >= 0), "by client": by_client}
 
 
 def rare_class(data, out, seed):
@@ -267,6 +267,5 @@ if __name__ == "__main__":
             metrics = {key: round(value, 4) for key, value in summary.metrics.items()}
             line = {"case": name, "seed": seed, "verdict": summary.verdict, **metrics, **figures}
             seconds = round(time.monotonic() - start)
-            print(
-                json.dumps(line | {"audits": steps, "seconds": seconds}, default=float), flush=True
-            )
+            line |= {"audits": steps, "seconds": seconds}
+            print(json.dumps(line, default=float, ensure_ascii=False), flush=True)

@@ -45,7 +45,7 @@ def measure(folder: Path, found: dict[str, list]) -> None:
                 *parts(both, member, "known", score=score, references=count), test, None
             )
             found[f"{score} {count}"].append(
-                [*rates(scorer.score([model]).shadow, member).values()]
+                [*rates(scorer.score([model]).shadow, member).values()][:3]
             )
     report = Auditor(*parts(both, member, "known"), outsiders=test).audit([model]).report
     found["calibration error"].append(report.calibration_error)
