@@ -12,7 +12,7 @@ from fedsieve.client.lineage import record_lineage
 from fedsieve.client.participant import Participant
 from fedsieve.client.split import seen_by_folds
 from fedsieve.common.data import Samples
-from fedsieve.common.errors import InputError, RunError
+from fedsieve.common.errors import RunError
 from fedsieve.common.pages import REPORT, metric_name, metric_text, write_page
 from fedsieve.common.protocol.notes import Release
 from fedsieve.common.protocol.weights import FlatModel
@@ -93,7 +93,7 @@ def _alone(client: Participant, method: Method | None, cross_validated: bool) ->
             [measured(model, test) for model in train_alone(method, task, train, "alone")]
             for train, test in parts
         ]
-    except (InputError, RunError) as error:
+    except (ValueError, RunError) as error:  # such as a model that has diverged
         log.warning("Could not train a model alone, for comparison: %s", error)
         return None
     moments = map(Quality.pooled, zip(*curves, strict=True))

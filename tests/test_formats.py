@@ -11,8 +11,10 @@ from support import ROOT, InMemory, assert_each_round_once, fedsieve, summary_of
 
 from fedsieve import api
 from fedsieve.client.ledger import Ledger
-from fedsieve.common.data import Samples
+from fedsieve.common.data import Samples, read_dataset
 from fedsieve.common.errors import InputError
+from fedsieve.common.settings import SchemaSettings
+from fedsieve.server.run.migrations import schema_of_format
 
 FIRST = {
     "model": "linear",
@@ -131,3 +133,11 @@ def test_an_old_ledger_refuses_a_file_in_which_it_cannot_find_its_withdrawals(st
         Ledger(path, Samples.of(own.x.round(1), own.y))
     assert len(Ledger(path, own).own) == len(own)
     assert not Ledger(path, Samples.of(own.x.round(1), own.y)).own
+
+
+def test_day_numbers_stay_numbers_in_a_run_that_began_with_them(tmp_path):
+    rows = "".join(f"{45_000 + 3 * row},{row % 2}\n" for row in range(60))
+    (tmp_path / "visits.csv").write_text(f"visit date,label\n{rows}")
+    data = read_dataset(tmp_path / "visits.csv")
+    (column,) = schema_of_format(2, data, data.labels, SchemaSettings()).columns
+    assert column.kind == "number"

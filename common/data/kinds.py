@@ -36,8 +36,6 @@ def kind_of(name: str, data: Dataset, *, takes_ids: bool) -> ColumnKind | None:
     named_id = takes_ids and _ID_NAME.fullmatch(name) and len(present) > _FEW_VALUES
     if are_dates(present[:: 1 + len(present) // _SURVEYED]):
         return "date"
-    if _DATE_NAME.search(name) and present and all(map(is_day_number, _surveyed(name, data))):
-        return "date"
     if not named_id and _holds_numbers(name, data):
         return "number"
     if many and mostly(_is_prose, present):
@@ -55,7 +53,17 @@ def unit_of(name: str, data: Dataset) -> str:
     return max(units, key=units.__getitem__, default="")
 
 
-def counts_rows(name: str, data: Dataset) -> bool:
+def kind_of_numbers(name: str, data: Dataset) -> ColumnKind | None:
+    """What a column of numbers stands for. None for a row counter."""
+    if _is_postcode(name, data):
+        return "category"
+    cells = _surveyed(name, data)
+    if _DATE_NAME.search(name) and cells and all(map(is_day_number, cells)):
+        return "date"
+    return None if _counts_rows(name, data) else "number"
+
+
+def _counts_rows(name: str, data: Dataset) -> bool:
     """Whether a column of numbers is a row counter. In a sorted file, it would tell the label."""
     if _DATE_NAME.search(name) or _TIME_NAME.search(name):
         return False
@@ -72,7 +80,7 @@ def counts_rows(name: str, data: Dataset) -> bool:
     return bool(is_unbroken or is_named)
 
 
-def is_postcode(name: str, data: Dataset) -> bool:
+def _is_postcode(name: str, data: Dataset) -> bool:
     """Whether a column of numbers holds codes, by its name or by their leading zeros."""
     cells = _surveyed(name, data)
     is_padded = len(set(map(len, cells))) == 1 and any(re.fullmatch(r"0\d{4,}", c) for c in cells)

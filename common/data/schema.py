@@ -15,7 +15,7 @@ from fedsieve.common.data.columns import Column
 from fedsieve.common.data.dataset import Cells, Dataset, Media, canonical
 from fedsieve.common.data.disclosure import one_row_each, safe_columns
 from fedsieve.common.data.identities import exact_id, is_identifying
-from fedsieve.common.data.kinds import MAX_CATEGORIES, counts_rows, is_postcode, kind_of
+from fedsieve.common.data.kinds import MAX_CATEGORIES, kind_of, kind_of_numbers
 from fedsieve.common.data.knots import is_discrete, knots_of
 from fedsieve.common.data.labels import classes_of, naturally
 from fedsieve.common.data.media import decoded, usual_shape
@@ -302,9 +302,7 @@ def _columns(
     def found(name: str) -> ColumnKind | None:
         kind = kind_of(name, data, takes_ids=settings.model in ("auto", "factors"))
         if kind == "number" and shared and settings.standardise:
-            kind = (
-                "category" if is_postcode(name, data) else None if counts_rows(name, data) else kind
-            )
+            kind = kind_of_numbers(name, data)
         if not kind:
             log.info("The column %r only tells the rows apart, so it is not a feature", name)
         return kind
