@@ -65,7 +65,10 @@ def attack(out, summary, own, others, odd=None) -> dict:
     else:
         figures["by client"] = [found(~member | (place == index)) for index in range(len(own))]
     if odd:
-        figures["odd rows"] = found(np.isin(pool.ids, predictor.schema.encode(odd).ids) | ~member)
+        is_odd = np.isin(pool.ids, predictor.schema.encode(odd).ids)
+        figures["odd rows"] = found(is_odd | ~member)
+        # An odd row may stand out whether it is a member or not.
+        figures["beside odd outsiders"] = found(is_odd)
     return figures
 
 
@@ -108,7 +111,7 @@ def pictures(wrong=0.0, repeated=0.0, odd_clients=5, memorised=False):
             changed, copied = rows[: round(wrong * share)], rows[: round(repeated * share)]
             y[changed] = (y[changed] + rng.integers(1, 10, len(changed))) % 10
             files.append(save(index, np.append(rows, np.repeat(copied, 19))))
-            odd += [*changed, *copied] * (index < 5)
+            odd += [*changed, *copied]
         held = {
             "shadow": save("shadow", slice(12_000, 18_000)),
             "test": save("test", slice(50_000, None)),
