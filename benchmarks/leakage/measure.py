@@ -80,9 +80,8 @@ class Experiment:
         if name == "random":
             gone[member] = ~np.isin(own.rows, self.parts["fewer"].rows)
         references = informed.references if informed else plain.references
-        if len(summary.audits) > 1:
-            share = gone.sum() / len(own) / (len(summary.audits) - 1)
-            references = plain.repeating([share] * (len(summary.audits) - 1))
+        if withdrawals := sum(bool(audit.remedy.withdraw) for audit in summary.audits):
+            references = plain.repeating([gone.sum() / len(own) / withdrawals] * withdrawals)
         return {
             "seed": self.seed,
             "defence": name,
