@@ -93,7 +93,7 @@ def test_no_claim_outweighs_all_the_others(honest, claim):
     ones = np.ones(len(honest) + 1)
     weights = size_weights(np.array([*honest, claim], dtype=float), ones, ones, 1, alike=3)
     assert weights[-1] <= weights[:-1].sum() * (1 + 1e-9)
-    alike = size_weights(np.append(ones[1:] * honest[0], claim), ones, ones, 1)
+    alike = size_weights(np.append(ones[1:] * honest[0], claim), ones, ones, 1, alike=3)
     assert alike[-1] <= alike[0]
 
 
