@@ -9,7 +9,7 @@ from fedsieve.server.federation.ladder import Ladder
 from fedsieve.server.run.records import CycleAudit, Progress
 
 
-def climbed(least_noise, merit_of, *, may_be_linear, verdict_at_last="passed"):
+def climbed(least_noise, merit_of, *, may_be_linear, has_skill=False, verdict_at_last="passed"):
     """The remedy that the run ends with, where leakage falls in step with the noise."""
     progress = Progress(
         plan=Plan(folds=4, repeats=2, cross_validates=True),
@@ -40,7 +40,7 @@ def climbed(least_noise, merit_of, *, may_be_linear, verdict_at_last="passed"):
                 cycle=len(progress.audits),
                 remedy=remedy,
                 merit=merit_of(remedy),
-                skill=2 * merit_of(remedy) - 1,
+                skill=2 * merit_of(remedy) - 1 if has_skill else None,
             )
         )
     chosen = ladder.conclude()
@@ -50,7 +50,7 @@ def climbed(least_noise, merit_of, *, may_be_linear, verdict_at_last="passed"):
 
 @pytest.mark.parametrize("least", [0.5, 1, 1.8, 2.5, 4, 7])
 def test_the_noise_that_is_released_is_near_the_least_that_passes(least):
-    remedy = climbed(least, lambda remedy: 0.9 - 0.03 * remedy.noise, may_be_linear=False)
+    remedy = climbed(least, lambda remedy: 0.9 - 0.05 * remedy.noise, may_be_linear=False)
     assert least <= remedy.noise <= 1.4 * least
     assert not remedy.is_linear
 
@@ -68,4 +68,4 @@ def test_a_model_that_the_noise_has_ruined_is_not_released(left, verdict):
     def merit_of(remedy):
         return left if remedy.noise else 0.9
 
-    assert climbed(2.5, merit_of, may_be_linear=True, verdict_at_last=verdict).noise
+    assert climbed(2.5, merit_of, may_be_linear=True, has_skill=True, verdict_at_last=verdict).noise
